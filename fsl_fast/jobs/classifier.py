@@ -32,7 +32,7 @@ from fsl_fast.options import checked
 from fsl_fast.predictor import Judged, Predictions, Predictor
 from fsl_fast.progress import note
 from fsl_fast.sources import is_path, list_sources
-from fsl_fast.store.checkpoints import Model, load_model
+from fsl_fast.store.checkpoints import Model, load_model, model_files
 from fsl_fast.store.classifiers import Classifier, Estimate, Label, kept_features, read_classifier, save_classifier
 
 DEFAULT_MODEL = "timm/vit_small_patch14_dinov2.lvd142m"
@@ -234,7 +234,7 @@ def fit(images: PathLike, out: PathLike, *, overwrite: bool = False, **options: 
     """Fit on a folder of class folders, or a path,label table, and save. The options are `FewShotClassifier`'s."""
     if Path(out).suffix.lower() == ".onnx":
         raise InputError(f"`fit` writes a .safetensors file, and `export` makes {out} of that: choose another --out.")
-    output_file(out, overwrite, made_from=options.get("model"))
+    output_file(out, overwrite, [images, *model_files(options.get("model", DEFAULT_MODEL))])
     classifier = FewShotClassifier(**options).fit(images)
     classifier.save(out, overwrite=overwrite)
     return classifier

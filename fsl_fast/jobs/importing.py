@@ -8,6 +8,7 @@ from fsl_fast import backbones, heads
 from fsl_fast.backbones.libfewshot import convert
 from fsl_fast.errors import InputError
 from fsl_fast.files import PathLike
+from fsl_fast.jobs.outputs import output_file
 from fsl_fast.methods import Recipe
 from fsl_fast.options import Count, checked, parse_spec
 from fsl_fast.store.checkpoints import Model, fill, save_model
@@ -17,9 +18,7 @@ def import_weights(
     file: PathLike, out: PathLike, *, backbone: str | None = None, image_size: int = 84, overwrite: bool = False
 ) -> Path:
     """`backbone` gives the options that weights cannot show, as in "conv64f:slope=0.2,pools=3"."""
-    path = Path(out).expanduser()
-    if path.exists() and not (overwrite and path.is_file()):
-        raise InputError(f"{path} exists: choose another --out, or pass --overwrite to replace a file.")
+    path = output_file(out, overwrite, [file])
     found, options, weights = convert(Path(file).expanduser())
     name, changes = parse_spec(backbone or found)
     if name != found:

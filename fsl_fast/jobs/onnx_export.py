@@ -20,7 +20,7 @@ from fsl_fast.jobs.outputs import output_file
 from fsl_fast.options import Count, checked
 from fsl_fast.progress import note
 from fsl_fast.reports.onnx_export import LEAST_AGREEMENT, Exported, Measured
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.checkpoints import load_model, model_files
 from fsl_fast.store.classifiers import is_classifier, read_classifier
 
 TOLERANCE = 1e-4
@@ -44,7 +44,7 @@ def export(
     Naming a `head` also asks for an episode graph. The check runs on `images`, or else on those of the fit that are
     still there, or else on made-up ones.
     """
-    path = output_file(out, overwrite, made_from=file)
+    path = output_file(out, overwrite, model_files(file))
     with ops.backend("reference"), torch.no_grad():
         graph = _graph(file, episode, head, checked("image_size", image_size, Count | None))
         real = _real_images(graph, images, bit_depth)

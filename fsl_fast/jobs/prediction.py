@@ -32,8 +32,8 @@ def predict(
 
     Images that cannot be read are listed in the result's `unreadable`. `bit_depth` defaults to that of the fit.
     """
-    table = None if out is None else output_file(out, overwrite, made_from=file)
     images = find_images(paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths])
+    table = None if out is None else output_file(out, overwrite, [file, *images])
     classifier = _load(Path(file).expanduser(), transductive, balanced, device)
     if bit_depth is not None:
         classifier.bit_depth = bit_depth

@@ -91,8 +91,14 @@ def read_checkpoint(source: PathLike) -> tuple[Model, dict[str, Tensor]]:
         raise InputError(f"{path} is damaged ({error!r}): use another checkpoint.") from error
 
 
+def model_files(source: PathLike) -> list[Path]:
+    """The files that may hold the model that `source` names, in order of preference."""
+    path = Path(source).expanduser()
+    return [path, path / BEST, path / LAST]
+
+
 def _locate(path: Path) -> Path:
-    for candidate in (path, path / BEST, path / LAST):
+    for candidate in model_files(path):
         if candidate.is_file():
             return candidate
     if str(path) in backbones.BACKBONES:

@@ -203,7 +203,7 @@ def test_no_file_is_replaced_unless_told_to(model, stripes, tmp_path):
     (out := tmp_path / "mine").write_text("mine")
     with pytest.raises(InputError, match="--overwrite"):
         fsl_fast.fit(stripes / "test", out, model=model)
-    with pytest.raises(InputError, match="the model itself"):
+    with pytest.raises(InputError, match="an input of this job"):
         fsl_fast.fit(stripes / "test", model, model=model, overwrite=True)
     with pytest.raises(InputError, match="`export` makes"):
         fsl_fast.fit(stripes / "test", tmp_path / "x.onnx", model=model)

@@ -139,7 +139,7 @@ def test_mistakes(model, stripes, train_small, tmp_path):
     (tmp_path / "bad.png").touch()
     cases = [
         (fitted, {"out": tmp_path / "old.onnx"}, "--overwrite"),
-        (fitted, {"out": fitted, "overwrite": True}, "the model itself"),
+        (fitted, {"out": fitted, "overwrite": True}, "an input of this job"),
         (fitted, {"head": "dn4"}, "drop --episode"),
         (fitted, {"int8": True}, "real images"),
         (fitted, {"images": tmp_path / "bad.png"}, "can be read"),

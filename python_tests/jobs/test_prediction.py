@@ -114,7 +114,7 @@ def test_mistakes(fitted, file, folder, tmp_path):
         ((file, tmp_path / "empty"), "No images"),
         ((file, [folder, tmp_path / "typo"]), "typo"),
         ((file, folder, tmp_path / "cut" / "labels.csv"), "Cannot write"),
-        ((file, folder, file), "the model itself"),
+        ((file, folder, file), "an input of this job"),
     ]
     for arguments, message in cases:
         with pytest.raises(InputError, match=message):
