@@ -57,7 +57,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from `seed` in the block, and leave the caller's random state as it was."""
     on_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [device], device_type=None if on_cpu else device.type):
+    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
         torch.default_generator.manual_seed(seed)
         if not on_cpu:
             with torch.accelerator.device_index(device.index):  # manual_seed reaches the current device only

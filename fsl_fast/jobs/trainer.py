@@ -124,7 +124,8 @@ class Trainer:
         self.optimizer.zero_grad()
         with seeded(int(self.key(1 + distributed.rank(), step)[0]), self.device), torch.enable_grad():
             batch = self.batch(step)
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
+            # On torch 2.9, a weight that was cast in a pass without gradient stays in autocast's cache, and gets none.
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False):
                 loss = self.method.objective(batch)
             loss.backward()
         loss = distributed.average_gradients(self.optimizer.param_groups[0]["params"], loss)
