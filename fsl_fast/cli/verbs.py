@@ -116,8 +116,13 @@ def export(
     episode: Annotated[bool, Option("--episode", help="Of a run: an episode graph, not an embedder.")] = False,
     head: Annotated[str | None, Option(help="Of a run: an episode graph with this head, not its own.")] = None,
     image_size: ImageSize = None,
-    int8: Annotated[bool, Option("--int8", help="Quantise, and measure size, speed and agreement.")] = False,
-    images: Annotated[Path | None, Option(help="Images to check on; by default those of the fit.")] = None,
+    fixed_size: Annotated[
+        bool, Option("--fixed-size", help="A plain graph for images already at size, without control flow.")
+    ] = False,
+    int8: Annotated[bool, Option("--int8", help="Quantise, if it keeps 98% of the labels. Needs --images.")] = False,
+    images: Annotated[
+        Path | None, Option(help="Images to check on; by default those of the fit. For --int8, others than those.")
+    ] = None,
     bit_depth: BitDepth = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -201,6 +206,9 @@ def import_weights(
     out: Annotated[Path, Option(help="The checkpoint to write.")],
     backbone: Annotated[str | None, Option(help="What weights cannot show: conv64f:slope=0.2,pools=3.")] = None,
     image_size: Annotated[int, Option(help="The size that it was trained at.")] = 84,
+    test_resize: Annotated[
+        int | None, Option(help="Resize to this before the centre crop. By default LibFewShot's: 96 for a size of 84.")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a Conv64F, ResNet12 or ResNet18 trained in LibFewShot into a checkpoint."""

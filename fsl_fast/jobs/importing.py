@@ -15,7 +15,13 @@ from fsl_fast.store.checkpoints import Model, fill, save_model
 
 
 def import_weights(
-    file: PathLike, out: PathLike, *, backbone: str | None = None, image_size: int = 84, overwrite: bool = False
+    file: PathLike,
+    out: PathLike,
+    *,
+    backbone: str | None = None,
+    image_size: int = 84,
+    test_resize: int | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """`backbone` gives the options that weights cannot show, as in "conv64f:slope=0.2,pools=3"."""
     path = output_file(out, overwrite, [file])

@@ -34,6 +34,7 @@ def export(
     episode: bool = False,
     head: str | None = None,
     image_size: int | None = None,
+    fixed_size: bool = False,
     int8: bool = False,
     images: PathLike | None = None,
     bit_depth: int | None = None,
