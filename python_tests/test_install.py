@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 KERNELS_PASS = (
     "import fsl_fast; r = fsl_fast.doctor(); assert r.ok and all(c.error for c in r.checks if c.device == 'cpu')"
 )
-WHERE = "import _fsl_fast, fsl_fast; print(_fsl_fast.__file__, fsl_fast.__file__, sep='\\n')"
+WHERE = "import _fsl_fast, fsl_fast.kernels; print(_fsl_fast.__file__, fsl_fast.kernels.__file__, sep='\\n')"
 
 
 def run(*command, cwd, check=True, **variables):
@@ -32,9 +32,9 @@ def clone(tmp_path):
     """The files that git would keep, and so no build of an earlier install."""
     names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout
     for name in names.split("\0"):
-        if (ROOT / name).is_file() or (ROOT / name).is_symlink():
+        if (ROOT / name).is_file():
             (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, tmp_path / "clone" / name, follow_symlinks=False)
+            shutil.copy(ROOT / name, tmp_path / "clone" / name)
     return tmp_path / "clone"
 
 
@@ -60,6 +60,13 @@ class Environment:
 @pytest.fixture
 def environment(tmp_path):
     return Environment(tmp_path / "environment")
+
+
+def test_git_holds_no_symbolic_link():
+    """A checkout on Windows turns one into a text file."""
+    entries = run("git", "ls-files", "--stage", cwd=ROOT).stdout.splitlines()
+    assert entries
+    assert [entry for entry in entries if entry.startswith("120000")] == []
 
 
 @pytest.mark.full

@@ -16,6 +16,7 @@ import torch
 from fsl_fast.ops.gpu import library
 
 ROOT = Path(__file__).parents[2]
+KERNELS = ROOT / "fsl_fast" / "kernels"
 # The least that any GPU which Triton serves gives a block: that of compute capabilities 8.6, 8.9 and 12.0.
 SHARED_BYTES = 99 * 1024
 
@@ -39,7 +40,7 @@ def test_triton_kernels_fit_in_shared_memory_and_registers(needs_triton, capabil
 
 def launched_kernels():
     """The names in calls of the form `_name[grid](...)`."""
-    nodes = [node for path in (ROOT / "kernels").glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    nodes = [node for path in KERNELS.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     return {node.func.value.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)}
 
 
