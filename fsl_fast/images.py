@@ -15,7 +15,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from fsl_fast.errors import InputError, look_up
 from fsl_fast.files import PathLike
 
-MAX_PIXELS = 250_000_000
+MAX_SIDE = 4096  # of a network's input, in pixels
+MAX_PIXELS = 250_000_000  # of a file
 # Pillow's own limit would turn away a phone's 200-megapixel photo.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
@@ -175,6 +176,12 @@ def resized(image: Image.Image, width: int, height: int, method: int = Image.Res
     return image.resize(halfway, method).resize((width, height), method)
 
 
+def check_side(side: int | None) -> None:
+    """Refuse an input size over the limit, before a network is built for it."""
+    if side is not None and side > MAX_SIDE:
+        raise InputError(f"An image size of {side:,} px is over the limit of {MAX_SIDE:,}: lower --image-size.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """Resize to `resize` x `resize`, then crop the centre to `size`. `mean` and `std` apply to pixels in [0, 1].
@@ -194,6 +201,12 @@ class Preprocessing:
         object.__setattr__(self, "mean", tuple(map(float, self.mean)))
         object.__setattr__(self, "std", tuple(map(float, self.std)))
         look_up("interpolation", self.interpolation, INTERPOLATIONS)
+        check_side(self.size)
+        if self.resize > MAX_SIDE:
+            raise InputError(
+                f"Images of {self.size:,} px would be cropped from {self.resize:,} px, which is over the limit of "
+                f"{MAX_SIDE:,}: lower --image-size, or in training test_resize."
+            )
         if not 1 <= self.size <= self.resize:
             raise InputError(f"The image size must be between 1 and the resize ({self.resize}), not {self.size}.")
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:

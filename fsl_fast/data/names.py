@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, listing
 
 
 def tidy(name: str) -> str:
@@ -16,6 +17,24 @@ def tidy(name: str) -> str:
 def loose(name: str) -> str:
     """What is left of a name without its case, spaces and punctuation."""
     return "".join(letter for letter in tidy(name).casefold() if letter.isalnum())
+
+
+def near_names(names: Iterable[object]) -> list[list[str]]:
+    """Each group of different names that a reader would take for one."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(set(map(str, names))):
+        visible = "".join(letter for letter in name if unicodedata.category(letter) != "Cf")  # as a zero-width space
+        groups.setdefault(" ".join(unicodedata.normalize("NFKC", visible).casefold().split()), []).append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def refuse_near_names(names: Iterable[object], where: str) -> None:
+    """Refuse labels that differ only in case, spacing or Unicode form. `where` names what holds them."""
+    if groups := near_names(names):
+        raise InputError(
+            f"{where} has labels that differ only in case, spacing or Unicode form. Spell them alike if they are one "
+            f"class, or rename one if not:{listing([' / '.join(group) for group in groups])}"
+        )
 
 
 def read_text(path: Path) -> str:

@@ -20,6 +20,7 @@ PUBLISHED = {
     "standard": ("S", "SRJH", "SR", "SJ", "SH", "SRJH", "SR", "SRJ", "SJH", "SH"),
     "chestx": ("S", "SJH", "C", "CJ", "CH", "CJH", "C", "CJ", "CJH", "CH"),
 }
+MAX_VIEWS, MAX_LETTERS = 100, 20
 SIZING = "SC"
 BATCHED = {"R": transforms.rotate, "J": transforms.jitter, "H": transforms.flip}
 
@@ -29,6 +30,8 @@ def parse_views(text: str) -> tuple[str, ...]:
     if text.strip().lower() in PUBLISHED:
         return PUBLISHED[text.strip().lower()]
     views = tuple(view.strip().upper() for view in text.split(","))
+    if len(views) > MAX_VIEWS or max(map(len, views)) > MAX_LETTERS:
+        raise InputError(f"--views is over the limit of {MAX_VIEWS} views, of {MAX_LETTERS} letters each: shorten it.")
     for view in views:
         if not view or not set(view) <= {*SIZING, *BATCHED}:
             raise InputError(
