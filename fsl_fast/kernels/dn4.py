@@ -114,7 +114,7 @@ def _nearest(
         tile = _cosines(own, packed + tl.minimum(first + columns, end - 1).to(tl.int64) * (2 * PADDED), PADDED, STEP)
         # A maximum passes over NaN, so infinity stands in for it.
         tile = tl.where(first + columns < end, tl.where(tile == tile, tile, INFINITY), -INFINITY)
-        for _ in tl.static_range(min(K, TILE)):
+        for _ in tl.static_range(K if K < TILE else TILE):  # in Triton 3.5, min() gives no constant
             best, worst = tl.max(tile, 1), tl.min(kept, 1)
             column = _first_equal(tile, best)[:, None]
             taken = (slots == _first_equal(kept, worst)[:, None]) & (best > worst)[:, None]
