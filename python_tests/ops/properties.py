@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from fsl_fast import ops
@@ -236,8 +236,16 @@ PROPERTIES = [
 
 
 def fuzz(check, examples):
+    """A failure is reported as it was drawn. Its tensors come from a seed, so shrinking takes minutes to gain little."""
+
     @settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+        max_examples=examples,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
     )
     @given(st.data())
     def run(data):
