@@ -54,6 +54,7 @@ def _activate(z: tl.tensor, layer: tl.tuple) -> tl.tensor:
 @triton.jit
 def _product(
     x: tl.tensor,
+    origin: tl.tensor,
     weight: tl.tensor,
     z: tl.tensor,
     y: tl.tensor,
@@ -73,6 +74,8 @@ def _product(
     for first in range(0, INPUTS, STEP):
         inputs = first + tl.arange(0, STEP)
         left, right = _load(x, i, inputs[None, :], rows, INPUTS), _load(weight, j, inputs[:, None], OUTPUTS, INPUTS)
+        if origin is not None:
+            left = tl.where(i < rows, left - tl.load(origin + inputs, inputs < INPUTS, 0.0)[None, :], 0.0)
         total = tl.dot(left, right, total, input_precision="tf32x3")
     _store(z, i, j, rows, OUTPUTS, total)
     if moments is None:
@@ -132,12 +135,14 @@ def tiling(z: Tensor) -> tuple[Grid, dict[str, int]]:
     return (triton.cdiv(rows, ROWS), triton.cdiv(outputs, tile)), {"OUTPUTS": outputs, "ROWS": ROWS, "TILE": tile}
 
 
-def forward(x: Tensor, weight: Tensor, vectors: Vectors, training: bool, eps: float, y: Tensor, z: Tensor) -> None:
-    """Fills y and z and, in training, the mean and var of `vectors`."""
+def forward(
+    x: Tensor, origin: Tensor | None, weight: Tensor, vectors: Vectors, training: bool, eps: float, y: Tensor, z: Tensor
+) -> None:
+    """Fills y and z = (x - origin) @ weight.T and, in training, the mean and var of `vectors`."""
     (rows, inputs), (grid, shape) = x.shape, tiling(z)
     moments = z.new_empty(len(weight), grid[0], 2) if training else None
     depth = {"INPUTS": inputs, "STEP": min(32, tile_for(inputs)), "num_warps": 8}
-    _product[grid](x, weight, z, y, moments, vectors, rows, eps, **shape, **depth)
+    _product[grid](x, origin, weight, z, y, moments, vectors, rows, eps, **shape, **depth)
     if training:
         _merge[(len(weight),)](moments, vectors, rows, ROWS=ROWS, STEP=2048, num_warps=8)
         _normalise[grid](z, y, vectors, rows, (rows - 1) / rows, eps, **shape)

@@ -123,7 +123,10 @@ def linear_bn_relu(
     eps: float,
 ) -> tuple[Tensor, ...]:
     inputs = _floats(x, weight, _or_zeros(bias, gamma), gamma, beta)
-    y, z, mean, var = projection.allocate(*inputs)
+    origin = _far_origin(inputs[0]) if running_mean is None else None
+    if origin is not None:
+        inputs[0] = inputs[0] - origin
+    y, z, mean, var, true_mean = projection.allocate(*inputs)
     if running_mean is not None and running_var is not None:
         mean.copy_(running_mean)
         var.copy_(running_var)
@@ -131,7 +134,15 @@ def linear_bn_relu(
     if not fused:
         torch.mm(inputs[0], inputs[1].T, out=z)
     native.call("linear_bn_relu", *inputs, running_mean is None, eps, fused, y, z, mean, var)
-    return as_dtype(y, x.dtype), z, mean, var
+    true_mean.copy_(mean if origin is None else torch.addmv(mean, inputs[1], origin))
+    return as_dtype(y, x.dtype), z, mean, var, true_mean
+
+
+def _far_origin(x: Tensor) -> Tensor | None:
+    """The mean of the first rows, if it dwarfs their spread. Only then is it worth a pass to take it away."""
+    sample = x[:8]
+    origin = sample.mean(0)
+    return origin if origin.norm().item() > 4 * torch.dist(sample, origin).item() else None
 
 
 @kernel("linear_bn_relu_backward", "cpu")

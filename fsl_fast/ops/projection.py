@@ -43,7 +43,7 @@ def linear_bn_relu(
     if not training:
         return operator(x, weight, bias, gamma, beta, running_mean, running_var, eps)[0]
 
-    y, _, mean, var = operator(x, weight, bias, gamma, beta, None, None, eps)
+    y, _, _, var, mean = operator(x, weight, bias, gamma, beta, None, None, eps)
     if running_mean is not None and running_var is not None and x.shape[0]:
         running_mean.lerp_(as_dtype(mean, running_mean.dtype), momentum)
         running_var.lerp_(as_dtype(var, running_var.dtype), momentum)
@@ -82,10 +82,15 @@ def reference(
     return F.batch_norm(z, mean, var, gamma, beta, training, momentum, eps).relu()
 
 
-def allocate(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """y; z = x @ weight.T; and the batch's mean and unbiased variance of z + bias, or copies of the running ones."""
+def allocate(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    """y, z, mean, var and true_mean.
+
+    z is (x - origin) @ weight.T. Batch normalisation takes any origin away again, so in training a kernel may choose
+    one. mean and var are the batch's mean and unbiased variance of z + bias, or copies of the running ones. true_mean
+    is what mean would be with the origin at zero.
+    """
     z = x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
-    return x.new_empty(z.shape), z, z.new_empty(z.shape[1]), z.new_empty(z.shape[1])
+    return x.new_empty(z.shape), z, *[z.new_empty(z.shape[1]) for _ in range(3)]
 
 
 def allocate_gradients(grad: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
@@ -100,7 +105,7 @@ def allocate_gradients(grad: Tensor, x: Tensor, weight: Tensor, *arguments: Any)
 operator = define(
     "linear_bn_relu",
     "(Tensor x, Tensor weight, Tensor? bias, Tensor gamma, Tensor beta, Tensor? running_mean, Tensor? running_var,"
-    " float eps) -> (Tensor, Tensor, Tensor, Tensor)",
+    " float eps) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     allocate,
 )
 backward_operator = define(
@@ -118,13 +123,13 @@ class _Gradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         with torch._C._AutoDispatchBelowAutograd():
-            y, *kept = operator(*inputs)
+            y, *kept, true_mean = operator(*inputs)
         *parameters, running_mean, _, ctx.eps = inputs
         ctx.training = running_mean is None
         ctx.save_for_backward(*parameters, *kept)
-        ctx.mark_non_differentiable(*kept)
+        ctx.mark_non_differentiable(*kept, true_mean)
         ctx.set_materialize_grads(False)
-        return y, *kept
+        return y, *kept, true_mean
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:

@@ -43,7 +43,7 @@ def dn4(positions, channels, k=3, dtype=torch.float32, gradient=False, rows=100,
 def layer(rows, inputs, outputs, dtype=torch.float32, training=True, wanted=(True, True)):
     vector = torch.ones(outputs)
     leaves = torch.zeros(rows, inputs, dtype=dtype), torch.zeros(outputs, inputs, dtype=dtype), vector, vector, vector
-    y, *kept = gpu.projection.linear_bn_relu(*leaves, *[None if training else vector] * 2, 1e-5)
+    y, *kept, _ = gpu.projection.linear_bn_relu(*leaves, *[None if training else vector] * 2, 1e-5)
     gpu.projection.linear_bn_relu_backward(y, *leaves, *kept, training, 1e-5, *wanted)
 
 

@@ -120,6 +120,11 @@ def test_the_layer_gives_one_gradient_alone_and_passes_nan_on(width, place):
     projection.test_nan_in_gives_nan_out(width, place)
 
 
+@narrow_and_wide
+def test_the_layer_loses_nothing_to_an_offset(width):
+    projection.test_the_kernel_loses_nothing_to_an_offset(width)
+
+
 def test_the_smallest_layers():
     projection.test_two_rows_and_one_column()
     projection.test_no_rows_leave_the_statistics_alone()

@@ -4,8 +4,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from fsl_fast import ops
+from python_tests.ops import plain
 from python_tests.ops.calls import layer, train_layer
-from python_tests.ops.cases import with_gradients
+from python_tests.ops.cases import make_values, relative_error, with_gradients
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 narrow_and_wide = pytest.mark.parametrize("width", [9, 140], ids=["narrow", "wide"])
@@ -53,6 +54,24 @@ def test_nan_in_gives_nan_out(width, place):
     parameters = layer(20, width, width)
     parameters[place].view(-1)[0] = torch.nan
     assert train_layer(*parameters)[:, 0].isnan().all()
+
+
+@narrow_and_wide
+def test_the_kernel_loses_nothing_to_an_offset(width):
+    """Plain float32 is out by 1e-5 or more here, in the output and the gradients."""
+    _, *parameters = layer(70, width, width)
+    leaves, upstream = [make_values("offset", 70, width), *parameters], torch.randn(70, width)
+
+    def run(op, dtype):
+        running = torch.zeros(width, dtype=dtype), torch.ones(width, dtype=dtype)
+        y, dx, _, _, dgamma, _ = with_gradients(
+            lambda *given: op(*given, *running, True), [leaf.to(dtype) for leaf in leaves], upstream
+        )
+        return y, dx, dgamma, *running
+
+    truth = run(lambda *given: plain.linear_bn(*given).relu(), torch.float64)
+    with ops.backend("native"):
+        assert max(map(relative_error, run(ops.linear_bn_relu, torch.float32), truth)) < 1e-6
 
 
 def test_two_rows_and_one_column():

@@ -11,6 +11,8 @@ from fsl_fast.ops.gpu import obstacles
 from fsl_fast.ops.gpu.launching import gpu_kernel
 from fsl_fast.ops.projection import allocate, allocate_gradients
 
+ORIGIN_ROWS = 256
+
 
 def _vectors(bias: Tensor | None, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor) -> Any:
     bias = torch.zeros_like(gamma) if bias is None else bias
@@ -30,14 +32,19 @@ def linear_bn_relu(
 ) -> tuple[Tensor, ...]:
     from fsl_fast.kernels.linear_bn_relu import forward
 
-    y, z, mean, var = allocate(x, weight)
+    y, z, mean, var, true_mean = allocate(x, weight)
     if running_mean is not None and running_var is not None:
         mean.copy_(running_mean)
         var.copy_(running_var)
+    training = running_mean is None
+    # Tensor cores keep about 22 bits of a split float32, and data far from zero spends those on its offset. Taking a
+    # sample's mean away first saves them. Half-precision input is multiplied exactly, and would be rounded by this.
+    origin = x[:ORIGIN_ROWS].mean(0) if training and x.dtype == torch.float32 else None
     if z.numel():
         vectors = _vectors(bias, gamma, beta, mean, var)
-        forward(x.contiguous(), weight.contiguous(), vectors, running_mean is None, eps, y, z)
-    return y, z, mean, var
+        forward(x.contiguous(), origin, weight.contiguous(), vectors, training, eps, y, z)
+    true_mean.copy_(mean if origin is None else mean + (weight * origin).sum(1))
+    return y, z, mean, var, true_mean
 
 
 @gpu_kernel(obstacles.to_triton)
