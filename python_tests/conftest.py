@@ -1,7 +1,9 @@
 import dataclasses
 import os
+import sys
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,9 +16,37 @@ DATA = Path(os.environ.get("FSL_FAST_TEST_DATA") or Path(__file__).parents[2] / 
 
 
 def pytest_configure(config):
+    # Both runtimes would report their use to their makers.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Each worker has a core. Spinning thread pools that share cores are many times slower.
         os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def require_extension():
+    if not fsl_fast.ops.native.extension:
+        expected = os.environ.get("CI") and os.environ.get("FSL_FAST_NO_NATIVE") != "1"
+        (pytest.fail if expected else pytest.skip)("the C++ kernels are not built")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("native"):
+        require_extension()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def native_backend_requires_extension():
+    """A test that asks for `ops.backend("native")` needs no marker."""
+    backend = fsl_fast.ops.backend
+
+    def guarded(name):
+        if name == "native":
+            require_extension()
+        return backend(name)
+
+    with mock.patch.object(fsl_fast.ops, "backend", guarded):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -31,14 +61,16 @@ def real_data(tmp_path_factory):
     """real_data("eurosat") is the folder that the test data's eurosat*.tar unpack to."""
     if not DATA.is_dir():
         reason = f"no real images in {DATA}; set FSL_FAST_TEST_DATA to the folder that holds them"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        (pytest.fail if os.environ.get("FSL_FAST_TEST_DATA") else pytest.skip)(reason)
     base = tmp_path_factory.getbasetemp()
     root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "real"
 
     def unpack(name):
         with FileLock(root / f"{name}.lock"):
             if not (root / name).exists():
-                for archive in sorted(DATA.glob(f"{name}*.tar")):
+                archives = sorted(DATA.glob(f"{name}*.tar"))
+                assert archives, f"{DATA} holds no {name}*.tar"
+                for archive in archives:
                     with tarfile.open(archive) as tar:
                         tar.extractall(root, filter="data")
         return root / name

@@ -17,12 +17,14 @@ from fsl_fast.errors import unknown
 
 # Absent after an install with FSL_FAST_NO_NATIVE=1. One that is present but cannot load is an error.
 extension: Any = importlib.import_module("_fsl_fast") if importlib.util.find_spec("_fsl_fast") else None
+# The instruction sets that are built and that this CPU has, the best first.
+usable: tuple[str, ...] = extension.usable if extension else ()
 
 
 def _choose_instruction_set() -> str:
-    name = os.environ.get("FSL_FAST_ISA") or extension.usable[0]
-    if name not in extension.usable:
-        raise unknown("FSL_FAST_ISA", name, extension.usable)
+    name = os.environ.get("FSL_FAST_ISA") or usable[0]
+    if name not in usable:
+        raise unknown("FSL_FAST_ISA", name, usable)
     return name
 
 

@@ -74,6 +74,7 @@ def test_a_fault_in_a_cuda_kernel_fails_the_build_and_names_the_way_out(tmp_path
     (tmp_path / "csrc" / "cuda" / "block.cuh").write_text("#error planted\n")
 
     def build(**variables):
+        variables["FSL_FAST_NO_NATIVE"] = ""
         variables["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
         command = [sys.executable, "setup.py", "build_ext", "--inplace"]
         return subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)

@@ -10,6 +10,7 @@ def on_cpu(report):
     return {check.op: check for check in report.checks if check.device == "cpu"}
 
 
+@pytest.mark.native
 def test_checks_a_kernel_for_every_op(capsys):
     with ops.backend("reference"), torch.no_grad():
         report = fsl_fast.doctor()
@@ -27,6 +28,7 @@ def test_checks_a_kernel_for_every_op(capsys):
         (lambda output: output.view(7), "FAILED: RuntimeError"),
     ],
 )
+@pytest.mark.native
 def test_names_a_faulty_kernel(spoil, verdict, monkeypatch, capsys):
     def faulty(name, *arguments, call=native.call):
         call(name, *arguments)

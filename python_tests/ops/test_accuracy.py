@@ -10,7 +10,7 @@ from python_tests.ops import properties, targets
 from python_tests.ops.properties import PROPERTIES, fuzz
 from python_tests.ops.targets import AVX2, SANITIZERS
 
-needs_avx2 = pytest.mark.skipif("avx2" not in native.extension.usable, reason="this CPU lacks AVX2")
+needs_avx2 = pytest.mark.skipif("avx2" not in native.usable, reason="this CPU lacks AVX2")
 
 
 def amounts(quick, full):
@@ -25,7 +25,7 @@ def fuzz_all(monkeypatch, call, examples):
 
 @amounts(20, 400)
 @pytest.mark.parametrize("check", PROPERTIES)
-@pytest.mark.parametrize("instruction_set", native.extension.usable)
+@pytest.mark.parametrize("instruction_set", native.usable)
 def test_kernel(monkeypatch, instruction_set, check, examples):
     monkeypatch.setattr(native, "instruction_set", instruction_set)
     fuzz(check, examples)
@@ -56,6 +56,7 @@ def test_other_build(monkeypatch, built, vector_bytes, flags, examples):
 
 
 @pytest.mark.full
+@pytest.mark.native
 def test_threads_do_not_race(monkeypatch, tmp_path):
     program = targets.build_replay(tmp_path, 16, "-O1 -g1 -fsanitize=thread")
     with targets.replayed("setarch", "-R", program) as call:  # ThreadSanitizer needs fixed addresses
@@ -64,6 +65,7 @@ def test_threads_do_not_race(monkeypatch, tmp_path):
 
 @amounts(6, 60)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulated CPUs stand in for those that x86-64 is not")
+@pytest.mark.native
 class TestEmulated:
     def test_neon(self, monkeypatch, tmp_path, examples):
         targets.require("aarch64-linux-gnu-g++", "qemu-aarch64")

@@ -79,12 +79,14 @@ def test_wrong_layer(place, wrong, message, each_backend):
         ("labels", 0, "every class needs"),
     ],
 )
+@pytest.mark.native
 def test_kernels_check_indices_changed_after_validation(call, episodes, name, value, message):
     getattr(episodes, name)[-1] = value
     with pytest.raises(ValueError, match=message):
         call.run(call.bank(), episodes)
 
 
+@pytest.mark.native
 def test_kernels_check_what_only_they_read(episodes):
     with pytest.raises(ValueError, match="order must lie in"):
         ops.sgd_logits(BANK, episodes, epochs=1, order=torch.full((2, 1, 3), 3))
@@ -104,6 +106,7 @@ def test_kernels_check_what_only_they_read(episodes):
         (BANK, torch.empty(2, 2, 2), r"logits must be \[2, 3, 2\], not \[2, 2, 2\]"),
     ],
 )
+@pytest.mark.native
 def test_extension_checks_each_view(features, logits, message, episodes):
     with pytest.raises(ValueError, match=message):
         native.call("ridge_logits", features, (episodes.support, episodes.labels, episodes.query, 2), 1.0, logits)

@@ -29,6 +29,7 @@ def kernel_calls(monkeypatch):
         ("auto", torch.float64, 0),
     ],
 )
+@pytest.mark.native
 def test_backend_chooses_the_path(call, backend, dtype, kernels, kernel_calls):
     with ops.backend(backend):
         assert call.run(call.bank().to(dtype), make_episodes([2, 1], 3)).dtype == dtype
@@ -36,11 +37,13 @@ def test_backend_chooses_the_path(call, backend, dtype, kernels, kernel_calls):
 
 
 @over_calls()
+@pytest.mark.native
 def test_native_never_falls_back(call):
     with pytest.raises(RuntimeError, match=r"no kernel for torch\.float64 on cpu"):
         call.run(call.bank().double(), make_episodes([2, 1], 3))
 
 
+@pytest.mark.native
 def test_backend_is_restored_and_stays_on_its_thread():
     with pytest.raises(KeyError), ops.backend("reference"), ThreadPoolExecutor() as pool:
         assert pool.submit(dispatch.current_backend).result() == "auto"
@@ -53,8 +56,9 @@ def test_unknown_backend():
         pass
 
 
+@pytest.mark.native
 def test_environment_sets_backend_and_instruction_set():
-    slowest = native.extension.usable[-1]
+    slowest = native.usable[-1]
     code = "from fsl_fast.ops import dispatch, native; print(dispatch.current_backend(), native.instruction_set)"
     environment = {**os.environ, "FSL_FAST_BACKEND": "reference", "FSL_FAST_ISA": slowest}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == [
@@ -70,6 +74,7 @@ def test_unusable_instruction_set_is_refused(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only torch's Linux wheels are known to bring libgomp")
+@pytest.mark.native
 def test_kernels_find_the_threads_of_torch(set_threads):
     set_threads(3)
     assert native.threads() == 3

@@ -4,6 +4,8 @@ from fsl_fast.ops import native
 from python_tests.ops import targets
 from python_tests.ops.fuzzer import fuzz
 
+pytestmark = pytest.mark.native
+
 
 def assert_each_kernel_answered_and_refused(outcomes):
     module = getattr(native.extension, native.instruction_set)
@@ -16,7 +18,7 @@ def test_installed_extension(calls):
     assert_each_kernel_answered_and_refused(fuzz(native.call, calls, seed=1))
 
 
-@pytest.mark.skipif("avx2" not in native.extension.usable, reason="this CPU lacks AVX2")
+@pytest.mark.skipif("avx2" not in native.usable, reason="this CPU lacks AVX2")
 @pytest.mark.parametrize("calls", [2000, pytest.param(100_000, marks=pytest.mark.full)])
 def test_under_the_sanitizers(built, calls):
     with targets.replayed(built(64, f"{targets.SANITIZERS} {targets.AVX2}")) as call:

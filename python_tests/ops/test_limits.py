@@ -77,6 +77,7 @@ def refuse_all():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the memory in use from /proc")
+@pytest.mark.native
 def test_sizes_past_the_limits_are_refused_at_once():
     Process(refuse_all).ends_with(0)
 

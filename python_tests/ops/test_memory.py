@@ -50,6 +50,7 @@ def measure():
     return peaks
 
 
+@pytest.mark.native
 def test_peaks():
     output = subprocess.check_output(
         [sys.executable, "-m", "python_tests.ops.test_memory"], cwd=Path(__file__).parents[2]

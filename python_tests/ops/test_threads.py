@@ -64,6 +64,7 @@ def inputs_of_every_op(channels):
     return make_episodes([3, 1, 2], 20, count=4), [call.bank() for call in CALLS.values()], layer(), maps
 
 
+@pytest.mark.native
 def test_python_threads_share_no_scratch_memory():
     inputs = [inputs_of_every_op(channels) for channels in (3, 20, 70, 130)] * 4
     with ThreadPoolExecutor(4) as pool:
@@ -72,6 +73,7 @@ def test_python_threads_share_no_scratch_memory():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.native
 def test_calls_from_loader_workers(start, set_threads):
     set_threads(2)  # so that a forked worker inherits a pool whose threads it lacks
     inputs = [inputs_of_every_op(channels) for channels in (3, 20, 70)]
