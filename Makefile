@@ -1,17 +1,26 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
+PARALLEL := -n auto --maxprocesses 8 --dist worksteal
+# Between them these run every verb, method and head, and all that leans on a dependency's interface.
+ON_OLDEST := $(addprefix python_tests/, cli data reports store test_images.py test_manual.py test_versions.py \
+	heads/test_contract.py jobs/test_doctor.py jobs/test_onnx_export.py jobs/test_onnx_runtimes.py \
+	gpu/test_compilation.py::test_triton_kernels_fit_in_shared_memory_and_registers)
 
-.PHONY: demo test test-full lint bench gpu-check
+.PHONY: demo test test-full test-oldest lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/fsl-fast demo
 
 test: .venv/installed
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not full"
+	$(BIN)/pytest $(PARALLEL) -m "not full"
 
 test-full: .venv/installed
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
+
+test-oldest: .venv-oldest/installed .venv-ort17/installed
+	FSL_FAST_OLD_ONNXRUNTIME="$(CURDIR)/.venv-ort17/bin/python" .venv-oldest/bin/pytest $(PARALLEL) -m "not full" $(ON_OLDEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -31,4 +40,16 @@ $(BIN)/python:
 
 .venv/installed: $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+.venv-oldest/installed: $(NATIVE) .ci/lowest_bounds.py
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python .ci/lowest_bounds.py > .venv-oldest/lowest.txt
+	FSL_FAST_NO_CUDA=1 .venv-oldest/bin/pip install --constraint .venv-oldest/lowest.txt -e ".[dev]"
+	touch $@
+
+# The oldest onnxruntime that a file from `export --fixed-size` is held to.
+.venv-ort17/installed:
+	$(OLDEST_PYTHON) -m venv .venv-ort17
+	.venv-ort17/bin/pip install "onnxruntime==1.17.*" "numpy<2"
 	touch $@
