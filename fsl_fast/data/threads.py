@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from fsl_fast.cores import limited
 from fsl_fast.progress import bar
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ QUIET_SECONDS = 1.0
 
 def in_threads(work: Callable[[T], R], items: Sequence[T], title: str | None = None) -> Iterator[R]:
     """`work` of each item, in order. With a title, a progress bar appears if that turns out to be slow."""
-    threads = min(torch.get_num_threads(), MAX_THREADS)
+    threads = limited(min(torch.get_num_threads(), MAX_THREADS))
     # Handing a thumbnail to a thread costs as much as hashing it, so items travel in chunks.
     step = max(1, min(MAX_CHUNK, len(items) // (4 * threads)))
 
