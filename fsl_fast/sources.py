@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from PIL import Image
 
 from fsl_fast.errors import InputError
 from fsl_fast.image_files import find_images
-from fsl_fast.images import UnreadableImage, check_bit_depth, decode, has_16_bits, read_bytes
+from fsl_fast.images import DECODER_ERRORS, UnreadableImage, check_bit_depth, decode, has_16_bits, read_bytes
 
 CHANNELS = (1, 3, 4)
 _CALLERS_IMAGES = threading.Lock()  # one may be listed twice, and Pillow decodes it in place on first use
@@ -31,7 +32,7 @@ class Source(NamedTuple):
         if not isinstance(self.held, Image.Image):
             return decode(_from_array(self.held, self.name), self.name, bit_depth)
         with _CALLERS_IMAGES:
-            return decode(self.held, self.name, bit_depth)
+            return decode(_readable(self.held, self.name), self.name, bit_depth)
 
     def may_have_16_bits(self) -> bool:
         return has_16_bits(self.name) if self.held is None else "uint8" not in str(getattr(self.held, "dtype", ""))
@@ -66,6 +67,37 @@ def check_sources(sources: Iterable[Source], bit_depth: int | None) -> None:
                 yield source.read(bit_depth)[1]
 
     check_bit_depth(peaks(), bit_depth)
+
+
+def _readable(image: Image.Image, name: str) -> Image.Image:
+    """Pillow reads pixels on first use, which it cannot do after a `with` block. The file is then opened again."""
+    file = getattr(image, "fp", None)
+    if not getattr(image, "tile", None):  # its pixels have been read, or it never had a file
+        try:
+            image.load()
+        except ValueError:  # close() discards them, with any changes that were made to them
+            raise _closed(name) from None
+        return image
+    if file is not None and not getattr(file, "closed", False):
+        return image
+    if path := getattr(image, "filename", None):
+        with suppress(*DECODER_ERRORS):
+            again = Image.open(io.BytesIO(read_bytes(os.fsdecode(path))), formats=[str(image.format)])
+            again.seek(image.tell())
+            if _header(again) == _header(image):
+                return again
+    raise _closed(name)
+
+
+def _header(image: Image.Image) -> tuple[object, ...]:
+    return image.size, image.mode, getattr(image, "tile", None), getattr(image, "quantization", None)
+
+
+def _closed(name: str) -> UnreadableImage:
+    return UnreadableImage(
+        f"{name}: a PIL image that has been closed, and cannot be read again from its file. "
+        "Pass its path, or an image.copy() made while it is open."
+    )
 
 
 def _is_tensor(array: Any) -> bool:

@@ -46,6 +46,40 @@ def test_paths_in_a_list_a_column_or_a_folder(tmp_path):
         np.testing.assert_array_equal(read(given), [noise("a.png"), noise("b.png")])
 
 
+@pytest.mark.parametrize("form", ["PNG", "JPEG", "TIFF", "GIF", "BMP", "WEBP"])
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_pil_image_serves_after_its_with_block(tmp_path, form, loaded):
+    Image.fromarray(PIXELS).save(tmp_path / "image", form)
+    with Image.open(tmp_path / "image") as image:
+        if loaded:
+            image.load()
+    np.testing.assert_array_equal(read([image, image]), read([tmp_path / "image"] * 2))
+
+
+def test_a_closed_pil_image_keeps_its_page(tmp_path):
+    Image.fromarray(noise("first")).save(tmp_path / "a.tif", save_all=True, append_images=[Image.fromarray(PIXELS)])
+    with Image.open(tmp_path / "a.tif") as image:
+        image.seek(1)
+    np.testing.assert_array_equal(read(image), [PIXELS])
+
+
+def test_a_closed_pil_image_whose_pixels_are_gone_is_named(tmp_path):
+    images = []
+    for name in "deleted.png", "replaced.png":
+        with Image.open(write(tmp_path / name)) as image:
+            images.append(image)
+    (tmp_path / "deleted.png").unlink()
+    Image.new("RGB", (3, 3)).save(tmp_path / "replaced.png")
+    with write(tmp_path / "nameless.png").open("rb") as file:
+        images.append(Image.open(file))
+    images.append(Image.open(write(tmp_path / "drawn on.png")))
+    images[-1].putpixel((0, 0), (1, 2, 3))
+    images[-1].close()
+    for image in images:
+        with pytest.raises(InputError, match=r"image 0: .* closed.*image\.copy\(\)"):
+            read(image)
+
+
 def test_twelve_bits_in_memory_need_their_depth():
     grey = PIXELS[..., 0]
     deep = np.rint(grey / 255 * 4095).astype(np.uint16)
