@@ -73,6 +73,17 @@ def decode(content: bytes | Image.Image, name: str, bit_depth: int | None = None
         raise UnreadableImage(f"{name}: damaged or cut short ({error})") from error
 
 
+def is_image(path: PathLike) -> bool:
+    """Whether the header is that of a known format."""
+    try:
+        with _open(Path(path)):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except DECODER_ERRORS:
+        return False
+
+
 def has_16_bits(path: PathLike) -> bool:
     """From the header alone. What is wrong with an unreadable file is for `decode` to say."""
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fsl_fast.data.names import tidy
 from fsl_fast.errors import InputError, listing
-from fsl_fast.image_files import TABLE_SUFFIXES, contents, images_under
+from fsl_fast.image_files import LOCK, TABLE_SUFFIXES, USUAL_IMAGE_SUFFIXES, contents, holds_images, images_under
 from fsl_fast.progress import note
 
 SPLITS = {
@@ -19,23 +19,30 @@ SPLITS = {
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [Path(path) for path in contents(folder)[0]] if folder.is_dir() else []
+    """Those that hold images. Others, such as a job's output, say nothing of how a set is laid out."""
+    return [Path(path) for path in contents(folder)[0] if holds_images(path)] if folder.is_dir() else []
 
 
 def tables_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in TABLE_SUFFIXES)
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in TABLE_SUFFIXES and path.is_file())
 
 
 def unwrap(path: Path) -> Iterator[Path]:
     """The path, then each lone folder inside it that is not a split or a class, as archives unpack."""
     yield path
-    while len(inner := subfolders(path)) == 1 and not _is_split(inner[0]):
-        folders, images = contents(inner[0])
+    # Where no folder holds an image, the images may be packed in a file, as SVHN's are.
+    while len(inner := subfolders(path) or _users_folders(path)) == 1 and not _is_split(inner[0]):
         links_back = path.resolve().is_relative_to(inner[0].resolve())
-        if links_back or (images and not folders):
+        if links_back or (contents(inner[0])[1] and not subfolders(inner[0])):
             return
         path = inner[0]
         yield path
+
+
+def _users_folders(folder: Path) -> list[Path]:
+    """All subfolders, even empty ones, but for those that hold only a job's output."""
+    inner = map(Path, contents(folder)[0] if folder.is_dir() else [])
+    return [path for path in inner if holds_images(path) or not (path / LOCK).exists()]
 
 
 def _is_split(path: Path) -> bool:
@@ -51,7 +58,14 @@ def splits_in(folder: Path) -> dict[str, Path]:
     tables = {SPLITS[path.stem.lower()]: path for path in tables_in(folder) if path.stem.lower() in SPLITS}
     if "train" in tables and not any(map(subfolders, found.values())):
         return tables
-    return found
+    return {} if _are_classes(list(found.values()), inner) else found
+
+
+def _are_classes(named_as_splits: list[Path], folders: list[Path]) -> bool:
+    """As `valid` is beside `invalid`: all hold their images directly, and most or one of two have other names."""
+    others = len(folders) - len(named_as_splits)
+    outnumbered = others > len(named_as_splits) or others == len(named_as_splits) == 1
+    return bool(named_as_splits) and outnumbered and all(contents(folder)[1] for folder in folders)
 
 
 def read_class_folders(folder: Path) -> dict[str, list[str]]:
@@ -60,10 +74,10 @@ def read_class_folders(folder: Path) -> dict[str, list[str]]:
             f"{folder} is divided into splits, which are not classes. Pass the one that you mean "
             f"(the test split, to evaluate):{listing([str(path) for path in splits.values()])}"
         )
-    folders, loose = contents(folder)
+    loose = contents(folder)[1]
     members: dict[str, list[str]] = {}
-    for path in folders:
-        members.setdefault(tidy(Path(path).name), []).extend(images_under(path, frozenset({os.path.realpath(folder)})))
+    for path in _users_folders(folder):
+        members.setdefault(tidy(path.name), []).extend(images_under(path, frozenset({os.path.realpath(folder)})))
     filled = sum(map(bool, members.values()))
     if filled < 2 and (tables := tables_in(folder)):
         raise InputError(
@@ -75,4 +89,11 @@ def read_class_folders(folder: Path) -> dict[str, list[str]]:
         raise InputError(f"{folder} holds {held}. Pass a folder laid out as <class>/<image>, or a path,label table.")
     if loose:
         note(f"{folder}: left out {len(loose)} files that lie in no class folder:{listing(loose)}")
+    if hidden := [str(path) for path in sorted(folder.glob(".*")) if _looks_like_a_class(path)]:
+        note(f"{folder}: left out {len(hidden)} hidden folders. Rename any that is a class:{listing(hidden)}")
     return members
+
+
+def _looks_like_a_class(hidden: Path) -> bool:
+    images = (path for path in hidden.glob("[!.]*") if path.suffix.lower() in USUAL_IMAGE_SUFFIXES)
+    return hidden.name != ".ipynb_checkpoints" and any(images)

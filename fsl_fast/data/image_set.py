@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from fsl_fast.data.names import near_names, refuse_near_names
 from fsl_fast.data.scanning import Scan, digest, pixel_digest, scan_files
 from fsl_fast.errors import InputError, listing
 from fsl_fast.images import check_bit_depth, decode, read_bytes
@@ -41,7 +44,7 @@ class ImageSet:
     name: str
     entries: tuple[Entry, ...]
     duplicates: int  # dropped copies
-    skipped: tuple[str, ...]  # "file: what is wrong with it"
+    skipped: tuple[str, ...]  # the files that were left out, each with what is wrong with it
     bit_depth: int | None
 
     def __len__(self) -> int:
@@ -89,8 +92,30 @@ class ImageSet:
         return decode(content, entry.origin, self.bit_depth)[0]
 
 
-def gather(name: str, members: Members, bit_depth: int | None, skip_unreadable: bool) -> ImageSet:
-    """Check the members, and report whatever is left out."""
+_acceptors: ContextVar[tuple[Callable[[str], bool], ...]] = ContextVar("acceptors", default=())
+
+
+@contextmanager
+def accepting(is_stored: Callable[[str], bool]) -> Iterator[None]:
+    """Within the block, a set with clashing labels opens if stored work has its fingerprint.
+
+    Runs and results of format 1 may have been begun on such a set, with each image in the first of its classes.
+    """
+    token = _acceptors.set((*_acceptors.get(), is_stored))
+    try:
+        yield
+    finally:
+        _acceptors.reset(token)
+
+
+def gather(
+    name: str, members: Members, bit_depth: int | None, skip_unreadable: bool, *, public: bool = False
+) -> ImageSet:
+    """Check the members, and report whatever is left out.
+
+    An image in two classes is refused. It is left out of both with `skip_unreadable`, and from a `public` dataset,
+    whose files are not the user's to mend.
+    """
     entries, faults = _check(name, members, bit_depth)
     if faults and not (skip_unreadable and entries):
         remedy = "Mend or remove them, or pass --skip-unreadable" if entries else "Check the path and the files"
@@ -101,8 +126,21 @@ def gather(name: str, members: Members, bit_depth: int | None, skip_unreadable: 
     check_bit_depth((entry.scan.peak for entry in entries), bit_depth)
 
     entries.sort(key=lambda entry: (entry.label, entry.scan.pixels, entry.origin))
-    kept = _drop_copies(name, entries)
-    images = ImageSet(name, kept, len(entries) - len(kept), tuple(faults), bit_depth)
+    images, clashes = _without_copies(name, entries, faults, bit_depth), _clashes(entries)
+    labels = {entry.label for entry in entries}
+    if (clashes or near_names(labels)) and any(is_stored(images.fingerprint) for is_stored in _acceptors.get()):
+        offenders = [*clashes.values(), *map(" / ".join, near_names(labels))]
+        note(
+            f"{name}: these labels clash, and are read as they were when the work in --out was begun, with each image "
+            f"in the first of its classes. Use another --out to start without the clashes:{listing(offenders)}"
+        )
+    else:
+        refuse_near_names(labels, name)
+        if clashes:
+            entries = [entry for entry in entries if entry.scan.pixels not in clashes]
+            _report_clashes(name, list(clashes.values()), leave_out=public or skip_unreadable, all_clash=not entries)
+            images = _without_copies(name, entries, [*faults, *clashes.values()], bit_depth)
+    _report_copies(name, entries)
     if emptied := sorted(members.keys() - images.classes):
         note(f"{name}: left out {len(emptied)} classes that have no usable image:{listing(emptied)}")
     return images
@@ -124,14 +162,38 @@ def _check(name: str, members: Members, bit_depth: int | None) -> tuple[list[Ent
     return entries, sorted(faults)
 
 
-def _drop_copies(name: str, entries: Iterable[Entry]) -> tuple[Entry, ...]:
-    firsts: dict[str, Entry] = {}
-    copies = []
+def _by_pixels(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    alike: dict[str, list[Entry]] = {}
     for entry in entries:
-        first = firsts.setdefault(entry.scan.pixels, entry)
-        if first is not entry:
-            clash = f" (labelled both {entry.label} and {first.label})" if entry.label != first.label else ""
-            copies.append((not clash, f"{entry.origin} repeats {first.origin}{clash}"))
-    if copies:
-        note(f"{name}: dropped {len(copies)} copies of other images:{listing([line for _, line in sorted(copies)])}")
-    return tuple(firsts.values())
+        alike.setdefault(entry.scan.pixels, []).append(entry)
+    return alike
+
+
+def _without_copies(name: str, entries: Sequence[Entry], skipped: Sequence[str], bit_depth: int | None) -> ImageSet:
+    kept = tuple(copies[0] for copies in _by_pixels(entries).values())
+    return ImageSet(name, kept, len(entries) - len(kept), tuple(skipped), bit_depth)
+
+
+def _clashes(entries: Iterable[Entry]) -> dict[str, str]:
+    """By its digest, the files and labels of each image that is in several classes."""
+    return {
+        pixels: " = ".join(f"{entry.origin} ({entry.label})" for entry in copies)
+        for pixels, copies in _by_pixels(entries).items()
+        if any(entry.label != copies[0].label for entry in copies)
+    }
+
+
+def _report_clashes(name: str, clashes: Sequence[str], *, leave_out: bool, all_clash: bool) -> None:
+    if all_clash or not leave_out:
+        way_out = "" if all_clash else ", or pass --skip-unreadable to leave them out of all"
+        raise InputError(
+            f"{len(clashes)} images of {name} are filed under more than one class. "
+            f"Keep each in its right class only{way_out}:{listing(clashes)}"
+        )
+    note(f"{name}: left out {len(clashes)} images that are filed under more than one class:{listing(clashes)}")
+
+
+def _report_copies(name: str, entries: Iterable[Entry]) -> None:
+    alike = _by_pixels(entries).values()
+    if copies := sorted(f"{copy.origin} repeats {first.origin}" for first, *others in alike for copy in others):
+        note(f"{name}: dropped {len(copies)} copies of other images:{listing(copies)}")

@@ -89,4 +89,4 @@ def _open(
         chosen = LAYOUTS[dataset].usual_classes(members) if dataset else list(members)
     if not any(members[label] for label in chosen):
         raise InputError(f"{path} has no images of the classes in use. Choose others with --classes.")
-    return gather(name, {label: members[label] for label in chosen}, bit_depth, skip_unreadable)
+    return gather(name, {label: members[label] for label in chosen}, bit_depth, skip_unreadable, public=bool(dataset))

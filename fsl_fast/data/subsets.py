@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -36,10 +37,10 @@ def choose_classes(choice: ClassChoice, present: Collection[str], name: str, dat
     if not wanted:
         raise InputError("The list of classes is empty. Write one class a line.")
 
-    alike = by_class((loose(label), label) for label in present)
+    alike = by_class((_signed(label), label) for label in present)
     chosen, missing = set(), []
     for label in wanted:
-        matches = [label] if label in present else alike.get(loose(label), [])
+        matches = [label] if label in present else alike.get(_signed(label), [])
         if len(matches) == 1:
             chosen.add(matches[0])
         else:
@@ -50,6 +51,11 @@ def choose_classes(choice: ClassChoice, present: Collection[str], name: str, dat
             f"{listing([_with_hint(label, present) for label in missing])}\nIts classes are:{listing(sorted(present))}"
         )
     return sorted(chosen)
+
+
+def _signed(label: str) -> str:
+    """`loose`, but for the signs at either end, which tell -1 from 1 and A+ from A-."""
+    return "".join(re.findall(r"^[-+]+|[-+#]+$", label)) + loose(label)
 
 
 def _with_hint(label: str, present: Collection[str]) -> str:

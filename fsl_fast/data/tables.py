@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from fsl_fast.csv_cells import unguarded
 from fsl_fast.data.names import loose, read_text, tidy
 from fsl_fast.errors import InputError, listing
 from fsl_fast.image_files import images_under
@@ -92,24 +93,28 @@ def find_by_name(root: Path, labelled: Iterable[tuple[str, str]]) -> dict[str, l
     return by_class((label, found.get(name) or f"{root}{os.sep}{name}") for label, name in labelled)
 
 
-def _locate(base: Path, path: str) -> str:
-    """Accents are stored apart from their letters on macOS, so a table and its files may spell a name two ways."""
-    spellings = [] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
-    return str(base / next((spelling for spelling in spellings if os.access(base / spelling, os.F_OK)), path))
+def _locate(base: Path, cell: str) -> str:
+    """The file that a cell names, which the table may spell otherwise than the file system does."""
+    path = unguarded(cell).replace("\\", "/")
+    # Accents are stored apart from their letters on macOS. A name may hold an apostrophe or a backslash of its own.
+    spellings = dict.fromkeys([path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD")), cell])
+    existing = (spelling for spelling in spellings if len(spellings) > 1 and os.access(base / spelling, os.F_OK))
+    return str(base / next(existing, path))
 
 
 def read_label_table(table: Path) -> dict[str, list[str]]:
-    """Paths count from the table's folder, an `images` folder in it or beside it, or a folder named as the table."""
-    rows = [(label, path.replace("\\", "/")) for path, label in read_columns(table, PATH, LABEL)]
-    sample = [path for _, path in rows[:: len(rows) // 200 + 1]]
-    bases = (table.parent, table.parent / "images", table.absolute().parent.parent / "images", table.with_suffix(""))
-    base = max(bases, key=lambda folder: sum(os.access(_locate(folder, path), os.F_OK) for path in sample))
-    members = by_class((label, _locate(base, path)) for label, path in rows)
+    """Paths count from the table's folder, an `images` folder in it or beside it, or a folder named as the table.
 
-    spellings = by_class((" ".join(label.casefold().split()), label) for label in members)
-    if mixed := [" / ".join(labels) for labels in spellings.values() if len(labels) > 1]:
-        raise InputError(
-            f"{table} has labels that differ only in case or spacing. "
-            f"Spell them alike if they are one class, or rename one if not:{listing(mixed)}"
-        )
-    return members
+    Where none of these has the files, they count from the working directory, as those that `predict` writes do.
+    """
+    rows = read_columns(table, PATH, LABEL)
+    sample = [path for path, _ in rows[:: len(rows) // 200 + 1]]
+
+    def found_in(folder: Path) -> int:
+        return sum(os.access(_locate(folder, path), os.F_OK) for path in sample if not Path(path).is_absolute())
+
+    bases = (table.parent, table.parent / "images", table.absolute().parent.parent / "images", table.with_suffix(""))
+    base = max(bases, key=found_in)
+    if not found_in(base) and found_in(Path.cwd()):
+        base = Path.cwd()
+    return by_class((unguarded(label), _locate(base, path)) for path, label in rows)

@@ -167,10 +167,10 @@ def test_offenders_past_twenty_are_counted(pets):
 
 def test_copies_are_dropped_and_reported(pets, clean, capsys):
     Image.fromarray(noise("cat0.png")).save(pets / "cat/a copy.bmp")
-    shutil.copy(pets / "cat/cat1.png", pets / "dog")
+    shutil.copy(pets / "cat/cat1.png", pets / "cat/z.png")
     images = open_images(pets)
     assert (images.fingerprint, images.duplicates) == (clean, 2)
-    assert "labelled both dog and cat" in capsys.readouterr().err
+    assert "z.png repeats" in capsys.readouterr().err
 
 
 def test_12_bit_files_need_a_bit_depth(tmp_path):

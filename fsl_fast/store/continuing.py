@@ -1,0 +1,31 @@
+"""The sets of images on which the work in an output folder was begun."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+from fsl_fast.data.image_set import accepting
+from fsl_fast.errors import InputError
+from fsl_fast.store import results, tensor_file
+from fsl_fast.store.checkpoints import KIND, LAST
+
+# Within a run, a results folder, an analysis or a study.
+RUNS = ("", "pretraining/", "runs/*/", "runs/*/pretraining/")
+RESULTS = ("", "results/", "analysis/results/", "runs/*/results/*/")
+
+
+def continuing(folder: Path | None) -> AbstractContextManager[None]:
+    """Within the block, a set that the work in `folder` was begun on opens as it did then, even if its labels clash."""
+    return accepting(lambda fingerprint: fingerprint in _fingerprints(folder)) if folder else nullcontext()
+
+
+def _fingerprints(folder: Path) -> Iterator[str]:
+    for path in (path for place in RESULTS for path in folder.glob(place + results.RESULTS)):
+        with suppress(InputError):  # a damaged file is named by the job that needs it
+            yield from (row["data_fingerprint"] for row in results.read_rows(path.parent))
+    for path in (path for place in RUNS for path in folder.glob(place + LAST)):
+        with suppress(InputError):
+            if training := tensor_file.read(path, KIND)[0].get("training"):
+                yield from training["data"]["fingerprints"]
