@@ -5,16 +5,18 @@ from fsl_fast.data.image_set import ImageSet
 from fsl_fast.data.layouts import LAYOUTS
 from fsl_fast.data.opening import open_images, open_source
 from fsl_fast.data.pixels import load_pixels, normalise
-from fsl_fast.data.sampling import Tasks, check_episodes, sample_episodes
+from fsl_fast.data.sampling import LazyTasks, Tasks, check_episodes, check_protocol, sample_episodes
 from fsl_fast.data.views import make_views, parse_views
 
 __all__ = [
     "AUGMENTATIONS",
     "LAYOUTS",
     "ImageSet",
+    "LazyTasks",
     "Tasks",
     "TrainingImages",
     "check_episodes",
+    "check_protocol",
     "load_pixels",
     "make_views",
     "normalise",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +12,12 @@ from torch import Tensor
 from fsl_fast.data import draws
 from fsl_fast.data.image_set import ImageSet
 from fsl_fast.errors import InputError, listing
-from fsl_fast.ops import Episodes
+from fsl_fast.ops import Episodes, limits
 from fsl_fast.options import checked
+
+MAX_EPISODES = 1_000_000
+MAX_EPISODE_IMAGES = 1_000_000
+BLOCK_IMAGES = 2**22  # drawn at a time where many episodes are gone through
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +35,66 @@ class Tasks:
         return Tasks(self.episodes[part], self.answers[part], self.classes[part])
 
 
-def check_episodes(images: ImageSet, way: int, shot: int, query: int, imbalance: float | None = None) -> None:
-    """Refuse a shape of episode that the set cannot fill from every one of its classes."""
+@dataclass(frozen=True, eq=False)
+class LazyTasks:
+    """The first `count` episodes, drawn a slice at a time as they are needed. A million would take gigabytes."""
+
+    images: ImageSet
+    way: int
+    shot: int
+    query: int
+    count: int
+    seed: int
+    imbalance: float | None = None
+
+    def __post_init__(self) -> None:
+        check_protocol(self.way, self.shot, self.query, self.count)
+        check_episodes(self.images, self.way, self.shot, self.query, self.imbalance)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, part: slice) -> Tasks:
+        """A slice of one or more neighbouring episodes."""
+        start, stop, _ = part.indices(self.count)
+        shape = {"way": self.way, "shot": self.shot, "query": self.query, "seed": self.seed}
+        return sample_episodes(self.images, start=start, count=stop - start, imbalance=self.imbalance, **shape)
+
+
+def block_length(tasks: Tasks | LazyTasks) -> int:
+    """How many of these episodes to hold at a time."""
+    first = tasks[:1].episodes
+    # Unbalanced queries are drawn from a whole episode's worth of each class.
+    return max(1, BLOCK_IMAGES // (first.support.shape[1] + first.ways * first.query.shape[1]))
+
+
+def blocks(tasks: Tasks | LazyTasks, start: int = 0) -> Iterator[Tasks]:
+    """The episodes from `start` on, in slices of bounded size."""
+    length = block_length(tasks)
+    return (tasks[first : first + length] for first in range(start, len(tasks), length))
+
+
+def check_protocol(way: int, shot: int, query: int, count: int = 1) -> None:
+    """Refuse episodes that no set could give, or that are over the limits. It needs no images, so it can come first."""
     if way < 2 or shot < 1 or query < 1:
         raise InputError(f"An episode needs at least 2 ways, 1 shot and 1 query, not {way}, {shot} and {query}.")
+    if not 1 <= count <= MAX_EPISODES:
+        raise InputError(f"--episodes must be from 1 to the limit of {MAX_EPISODES:,}, not {count:,}.")
+    if (each := way * (shot + query)) > MAX_EPISODE_IMAGES:
+        raise InputError(
+            f"An episode of {way:,} x ({shot:,} + {query:,}) images is over the limit of {MAX_EPISODE_IMAGES:,}: "
+            "lower --way, --shot or --query."
+        )
+    if count * each > limits.INDICES:
+        raise InputError(
+            f"{count:,} episodes of {each:,} images are over the limit of {limits.INDICES:,} images in all: "
+            "lower --episodes, --way, --shot or --query."
+        )
+
+
+def check_episodes(images: ImageSet, way: int, shot: int, query: int, imbalance: float | None = None) -> None:
+    """Refuse a shape of episode that the set cannot fill from every one of its classes."""
+    check_protocol(way, shot, query)
     if len(images.classes) < way:
         raise InputError(
             f"{way}-way episodes need {way} classes, but {images.name} has {len(images.classes)}. "
@@ -70,6 +131,7 @@ def sample_episodes(
     check_episodes(images, way, shot, query, imbalance)
     if count < 1 or start < 0:
         raise InputError(f"There must be at least one episode, numbered from 0 or more, not {count} from {start}.")
+    check_protocol(way, shot, query, count)
     sizes = np.fromiter(images.counts.values(), dtype=np.int64)
     firsts = sizes.cumsum() - sizes
     keys = draws.branch(draws.root(seed), np.arange(start, start + count))

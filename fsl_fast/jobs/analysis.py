@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,19 @@ import torch
 from torch import Tensor
 
 from fsl_fast.backbones import VECTOR
-from fsl_fast.data import ImageSet, check_episodes, draws, open_images, open_source
+from fsl_fast.data import ImageSet, check_episodes, check_protocol, draws, open_images, open_source
 from fsl_fast.errors import InputError
 from fsl_fast.files import PathLike
+from fsl_fast.images import check_side
 from fsl_fast.jobs import measures
 from fsl_fast.jobs.devices import choose_device
 from fsl_fast.jobs.embedding import filled_banks
 from fsl_fast.jobs.evaluation import distinct, evaluate
+from fsl_fast.jobs.outputs import output_folder
 from fsl_fast.progress import bar
 from fsl_fast.reports.analysis import Scatter, write_analysis
 from fsl_fast.store.checkpoints import Model, load_model
+from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
 from fsl_fast.store.results import Row
 
@@ -52,14 +54,17 @@ def analyze(
 
     `models` may map names to models. `classes` selects among the targets' classes, and not the source's.
     """
-    where, folder = choose_device(device), Path(out).expanduser()
+    where, folder = choose_device(device), output_folder(out)
     named = dict(models) if isinstance(models, Mapping) else {str(model): model for model in distinct(models)}
     if not named or not distinct(data):
         raise InputError("An analysis needs at least one model and one --data.")
+    check_protocol(way, shot, query, episodes)
+    check_side(image_size)
     for model in named.values():
         load_model(model, image_size)  # a wrong name is refused before the images are read
     reading: dict[str, Any] = {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable}
-    targets = {str(path): open_images(path, classes=classes, **reading) for path in distinct(data)}
+    with continuing(folder):
+        targets = {str(path): open_images(path, classes=classes, **reading) for path in distinct(data)}
     for images in targets.values():
         check_episodes(images, way, shot, query)
     training = open_source(source, **reading)[0]

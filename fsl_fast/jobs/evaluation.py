@@ -15,18 +15,21 @@ import torch
 
 from fsl_fast import __version__, distributed
 from fsl_fast.adapt import NONE, Adapter
-from fsl_fast.data import ImageSet, Tasks, open_images, parse_views, sample_episodes
+from fsl_fast.data import ImageSet, LazyTasks, check_protocol, open_images, parse_views
 from fsl_fast.errors import InputError
 from fsl_fast.files import PathLike
 from fsl_fast.heads import Head
+from fsl_fast.images import check_side
 from fsl_fast.jobs import scoring
 from fsl_fast.jobs.devices import choose_device
 from fsl_fast.jobs.embedding import Precision
+from fsl_fast.jobs.outputs import output_folder
 from fsl_fast.options import checked
 from fsl_fast.reports.mistakes import Cell
 from fsl_fast.reports.writing import write_reports
 from fsl_fast.store import results
 from fsl_fast.store.checkpoints import Model, load_model
+from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
 from fsl_fast.store.results import Row
 
@@ -49,7 +52,7 @@ class Target:
     name: str
     source: str
     images: ImageSet
-    tasks: dict[int, Tasks]  # by shots
+    tasks: dict[int, LazyTasks]  # by shots
 
 
 def evaluate(
@@ -79,33 +82,37 @@ def evaluate(
     `imbalance` draws the queries' class proportions from a Dirichlet distribution; at 0, one class has them all.
     """
     where = choose_device(device)
-    folder = None if out is None else Path(out).expanduser()
+    folder = None if out is None else distributed.by_leader(lambda: output_folder(out))
     if not distinct(models) or not distinct(data) or not distinct(shot):
         raise InputError("An evaluation needs at least one model, one --data and one --shot.")
+    for shots in distinct(shot):
+        check_protocol(way, shots, query, episodes)
+    check_side(image_size)
+    view_lists = {spec: scoring.PLAIN if spec == NONE else parse_views(spec) for spec in distinct(views or NONE)}
 
     systems = []
     for source in distinct(models):
         model = replace(load_model(source, image_size, where), precision=checked("precision", precision, Precision))
         heads = {spec or model.head.name: model.choose_head(spec) for spec in distinct(head or None)}
-        for adapter_spec, views_spec in product(distinct(adapter or None), distinct(views or NONE)):
+        for adapter_spec, (views_spec, letters) in product(distinct(adapter or None), view_lists.items()):
             chosen = model.choose_adapter(adapter_spec)
             for one_head in heads.values():
                 scoring.check(model, one_head, chosen, way)
-            letters = scoring.PLAIN if views_spec == NONE else parse_views(views_spec)
             adapter_label = adapter_spec or (chosen.name if chosen else NONE)
             systems.append(System(str(source), model, chosen, adapter_label, letters, views_spec, heads))
 
     reading: dict[str, Any] = {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable}
     imbalance = checked("imbalance", imbalance, float | None)
     protocol: dict[str, Any] = {"way": way, "query": query, "imbalance": imbalance, "seed": seed}
-    sets = {str(source): open_images(source, classes=classes, **reading) for source in distinct(data)}
+    with continuing(folder):
+        sets = {str(source): open_images(source, classes=classes, **reading) for source in distinct(data)}
     names = [images.name for images in sets.values()]
     targets = [
         Target(
             images.name if names.count(images.name) == 1 else source,
             source,
             images,
-            {shots: sample_episodes(images, shot=shots, count=episodes, **protocol) for shots in distinct(shot)},
+            {shots: LazyTasks(images, shot=shots, count=episodes, **protocol) for shots in distinct(shot)},
         )
         for source, images in sets.items()
     ]
@@ -176,7 +183,7 @@ def _complete(system: System, target: Target, planned: list[Row], stored: list[R
     new = [row for row in planned if _identity(row) not in map(_identity, stored)]
     trials = {}
     for row in new:  # two spellings of one head share a key, and so a trial
-        journal = results.Journal(folder and folder / results.EPISODES / f"{row['key']}.jsonl")
+        journal = results.Journal(folder and results.journal_path(folder, row))
         trials[row["key"]] = scoring.Trial(system.heads[row["head"]], target.tasks[row["shot"]], journal)
     title = f"{system.source} on {target.name}"
     model, images = system.model, target.images
@@ -187,4 +194,6 @@ def _complete(system: System, target: Target, planned: list[Row], stored: list[R
     stored += new
     if folder and new and distributed.leads():
         results.write_rows(folder, stored)
-    return [next(found for found in stored if _identity(found) == _identity(row)) for row in planned]
+    found = [next(old for old in stored if _identity(old) == _identity(row)) for row in planned]
+    # A stored row has the paths as they were spelt then, perhaps from another working directory.
+    return [{**old, "rerun": row["rerun"]} for old, row in zip(found, planned, strict=True)]

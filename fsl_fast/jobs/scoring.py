@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import islice, repeat
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from torch import Tensor
 from fsl_fast import backbones, distributed
 from fsl_fast.adapt import Adapter, Lesson
 from fsl_fast.backbones import Backbone
-from fsl_fast.data import ImageSet, Tasks, make_views, normalise
+from fsl_fast.data import ImageSet, LazyTasks, Tasks, make_views, normalise
+from fsl_fast.data.sampling import block_length, blocks
 from fsl_fast.errors import InputError
 from fsl_fast.heads import Head
 from fsl_fast.heads.base import compact
@@ -28,20 +29,22 @@ from fsl_fast.store.results import Journal, mean_and_interval
 PLAIN = ("S",)  # the one view that changes nothing
 SECONDS_BETWEEN_RECORDS = 0.5
 GPU_CHUNK_BYTES = 2**30
-CHUNK_SCORES = 2**22
 
 
 @dataclass
 class Trial:
-    """One head on one list of episodes, with the predictions made so far."""
+    """One head on one list of episodes, with the accuracies so far. It goes on from what its journal holds."""
 
     head: Head
-    tasks: Tasks
+    tasks: Tasks | LazyTasks
     journal: Journal = field(default_factory=Journal)
+
+    def __post_init__(self) -> None:
+        self._accuracies = distributed.by_leader(self._stored_accuracies)
 
     @property
     def done(self) -> int:
-        return min(len(self.journal.predictions), len(self.tasks))
+        return len(self._accuracies)
 
     def record(self, scores: Tensor) -> None:
         if not scores.isfinite().all():
@@ -49,15 +52,27 @@ class Trial:
                 f"The head '{self.head.name}' got scores that are not finite, from episode {self.done} on. "
                 "If an adapter diverged, lower its rate, as in --adapter finetune:lr=0.001."
             )
-        self.journal.extend(scores.argmax(-1).tolist())
+        predictions = scores.argmax(-1)
+        self.journal.extend(predictions.tolist())
+        self._accuracies += self._grade(predictions, self.done)
 
     def accuracies(self) -> list[float]:
         """Of each finished episode, in percent."""
-        right = torch.tensor(self.journal.predictions[: self.done]) == self.tasks.answers[: self.done]
-        return (100 * right.double().mean(1)).tolist()
+        return list(self._accuracies)
 
     def status(self) -> str:
-        return "{} {:.2f} ± {:.2f}".format(self.head.name, *mean_and_interval(self.accuracies()))
+        return "{} {:.2f} ± {:.2f}".format(self.head.name, *mean_and_interval(self._accuracies))
+
+    def _grade(self, predictions: Tensor, first: int) -> list[float]:
+        right = predictions == self.tasks[first : first + len(predictions)].answers
+        return (100 * right.double().mean(1)).tolist()
+
+    def _stored_accuracies(self) -> list[float]:
+        stored, length = islice(self.journal.stored(), len(self.tasks)), block_length(self.tasks)
+        accuracies: list[float] = []
+        while predictions := list(islice(stored, length)):
+            accuracies += self._grade(torch.tensor(predictions), len(accuracies))
+        return accuracies
 
 
 def check(model: Model, head: Head, adapter: Adapter | None, ways: int) -> None:
@@ -85,34 +100,45 @@ def run_trials(
         for tasks in dict.fromkeys(trial.tasks for trial in trials):
             _from_pixels(model, images, [trial for trial in trials if trial.tasks is tasks], adapter, views, title)
     elif trials:
-        remaining = [trial.tasks.episodes[trial.done :] for trial in trials]
-        used = torch.cat([rows.flatten() for todo in remaining for rows in (todo.support, todo.query)]).unique()
+        remaining = sum(len(trial.tasks) - trial.done for trial in trials)
         wanted = [trial.head.needs for trial in trials]
         with (
-            filled_banks(model, images, used.tolist(), wanted, title, cached) as banks,
-            bar(title and f"{title}: scoring", sum(map(len, remaining))) as advance,
+            filled_banks(model, images, _images_used(images, trials), wanted, title, cached) as banks,
+            bar(title and f"{title}: scoring", remaining) as advance,
         ):
             for trial in trials:
                 for count in _from_bank(trial, banks[trial.head.needs], images, model.backbone.device):
                     advance(count)
 
 
+def _images_used(images: ImageSet, trials: Sequence[Trial]) -> list[int]:
+    """By the episodes that remain."""
+    used = torch.zeros(len(images), dtype=torch.bool)
+    for tasks, done in dict.fromkeys((trial.tasks, trial.done) for trial in trials):
+        for block in blocks(tasks, done):
+            used[block.episodes.support] = used[block.episodes.query] = True
+            if used.all():
+                break
+    return used.nonzero()[:, 0].tolist()
+
+
 @torch.no_grad()
 def _from_bank(trial: Trial, bank: Bank, images: ImageSet, device: torch.device) -> Iterator[int]:
     """Score in calls that grow while they are quick, so that slow heads still show progress and lose little."""
     rows = torch.tensor([bank.rows.get(digest, 0) for digest in images.digests])
-    drawn = trial.tasks.episodes
-    episodes = Episodes(rows[drawn.support], drawn.labels, rows[drawn.query], drawn.ways, drawn.seeds)
-    stored, count = bank.features(), 8
-    episode_bytes = bank.record_bytes * (drawn.support.shape[1] + drawn.query.shape[1])
-    most = max(1, CHUNK_SCORES // (drawn.query.shape[1] * drawn.ways))
+    total, stored, count = len(trial.tasks), bank.features(), 8
+    one = trial.tasks[:1].episodes
+    episode_bytes = bank.record_bytes * (one.support.shape[1] + one.query.shape[1])
+    most = block_length(trial.tasks)
     if device.type != "cpu":
         most = min(most, max(1, GPU_CHUNK_BYTES // episode_bytes))
-    while (done := trial.done) < len(episodes):
+    while (done := trial.done) < total:
         started, scores = time.monotonic(), None
-        count = min(count, most, math.ceil((len(episodes) - done) / distributed.size()))
+        count = min(count, most, math.ceil((total - done) / distributed.size()))
         first = done + count * distributed.rank()
-        if some := episodes[first : first + count]:
+        if first < total:
+            drawn = trial.tasks[first : first + count].episodes
+            some = Episodes(rows[drawn.support], drawn.labels, rows[drawn.query], drawn.ways, drawn.seeds)
             features, some = (stored, some) if device.type == "cpu" else compact(stored, some)
             scores = trial.head([x.to(device) for x in features], some.to(device)).cpu()
         shares = distributed.gather((scores, time.monotonic() - started))
@@ -131,11 +157,13 @@ def _from_pixels(
     title: str | None,
 ) -> None:
     """Trials on the same episodes, which share each episode's views and its adapted backbone."""
-    episodes, first = trials[0].tasks.episodes, min(trial.done for trial in trials)
-    support_size = episodes.support.shape[1]
-    places = torch.arange(support_size + episodes.query.shape[1])[None].tensor_split([support_size], 1)
+    tasks, first = trials[0].tasks, min(trial.done for trial in trials)
+    one = tasks[:1].episodes
+    support_size, episode_size = one.support.shape[1], one.support.shape[1] + one.query.shape[1]
+    places = torch.arange(episode_size)[None].tensor_split([support_size], 1)
     rank, processes = distributed.rank(), distributed.size()
-    prepared = _prepared(model, images, episodes[first + rank :: processes], adapter, views)
+    own_episodes = (tasks[index : index + 1].episodes for index in range(first + rank, len(tasks), processes))
+    prepared = _prepared(model, images, own_episodes, episode_size, adapter, views)
 
     @torch.no_grad()
     def score(index: int, pixels: Tensor, frozen: Backbone) -> dict[int, Tensor]:
@@ -143,15 +171,15 @@ def _from_pixels(
         heads = {place: trial.head for place, trial in enumerate(trials) if trial.done <= index}
         needs = [head.needs for head in heads.values()]
         banks = [embed(frozen, view, model.preprocessing, needs, model.precision) for view in pixels]
-        drawn = episodes[index : index + 1]
+        drawn = tasks[index : index + 1].episodes
         episode = Episodes(places[0], drawn.labels, places[1], drawn.ways, drawn.seeds).to(frozen.device)
         return {
             place: head.over_views([bank[head.needs] for bank in banks], episode).cpu() for place, head in heads.items()
         }
 
-    with bar(title, len(episodes), first) as advance:
-        for index in range(first, len(episodes), processes):
-            own = score(index + rank, *next(prepared)) if index + rank < len(episodes) else {}
+    with bar(title, len(tasks), first) as advance:
+        for index in range(first, len(tasks), processes):
+            own = score(index + rank, *next(prepared)) if index + rank < len(tasks) else {}
             for share in filter(None, distributed.gather(own)):
                 for place, scores in share.items():
                     trials[place].record(scores)
@@ -159,30 +187,37 @@ def _from_pixels(
 
 
 def _prepared(
-    model: Model, images: ImageSet, episodes: Episodes, adapter: Adapter | None, views: Sequence[str]
+    model: Model,
+    images: ImageSet,
+    episodes: Iterator[Episodes],
+    episode_size: int,
+    adapter: Adapter | None,
+    views: Sequence[str],
 ) -> Iterator[tuple[Tensor, Backbone]]:
     """Each episode's views of its support and then its queries, and the frozen backbone that is to embed them."""
     backbone, preprocessing, device = model.backbone, model.preprocessing, model.backbone.device
-    rows, support_size = torch.cat([episodes.support, episodes.query], 1), episodes.support.shape[1]
-    assert episodes.seeds is not None
-    seeds = episodes.seeds.tolist()
 
-    def draw(index: int) -> Tensor:
-        return make_views(images, rows[index], views, preprocessing, seeds[index], device)
+    def seed_of(episode: Episodes) -> int:
+        assert episode.seeds is not None
+        return int(episode.seeds[0])
+
+    def draw(episode: Episodes) -> Tensor:
+        rows = torch.cat([episode.support[0], episode.query[0]])
+        return make_views(images, rows, views, preprocessing, seed_of(episode), device)
 
     if adapter is None:
-        yield from zip(map(draw, range(len(episodes))), repeat(backbones.freeze(backbone)))
+        yield from zip(map(draw, episodes), repeat(backbones.freeze(backbone)))
         return
 
-    def lesson(index: int, pixels: Tensor) -> Lesson:
+    def lesson(episode: Episodes, pixels: Tensor) -> Lesson:
+        support_size = episode.support.shape[1]
         support = normalise(pixels[:, :support_size].flatten(0, 1), preprocessing)
         queries = normalise(pixels[:, support_size:].flatten(0, 1), preprocessing) if adapter.transductive else None
-        labels = episodes.labels[index].repeat(len(views)).to(device)
-        return Lesson(support, labels, episodes.ways, seeds[index], queries)
+        labels = episode.labels[0].repeat(len(views)).to(device)
+        return Lesson(support, labels, episode.ways, seed_of(episode), queries)
 
-    at_once = adapter.at_once(backbone, preprocessing.size, len(views) * rows.shape[1])
-    for first in range(0, len(episodes), at_once):
-        group = range(len(episodes))[first : first + at_once]
+    at_once = adapter.at_once(backbone, preprocessing.size, len(views) * episode_size)
+    while group := list(islice(episodes, at_once)):
         drawn = list(map(draw, group))
         adapted = adapter.each(backbone, list(map(lesson, group, drawn)))
         yield from zip(drawn, map(backbones.freeze, adapted), strict=True)

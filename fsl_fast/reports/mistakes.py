@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from fsl_fast.data import ImageSet, Tasks, sample_episodes
+from fsl_fast.data import ImageSet, LazyTasks, Tasks
+from fsl_fast.data.sampling import blocks
 from fsl_fast.data.threads import in_threads
 from fsl_fast.files import atomic, cache_folder, trim
 from fsl_fast.reports.comparisons import PROTOCOL, episodes_of, fields, grouped
 from fsl_fast.reports.page import data_url, text
 from fsl_fast.reports.sheets import protocol_label, system_label
-from fsl_fast.store.folders import read_lines
-from fsl_fast.store.results import EPISODES, Row
+from fsl_fast.store.folders import each_line
+from fsl_fast.store.results import Row, journal_path
 
 SIDE = 56  # of a picture, as in page.css
 MOST_CLASSES, MOST_WAYS, MOST_SUPPORT, MOST_QUERIES = 40, 10, 5, 15
@@ -34,19 +36,26 @@ class Cell:
     images: ImageSet
     folder: Path
 
-    def tasks(self) -> Tasks:
+    def tasks(self) -> LazyTasks:
         shape = {name: self.row[name] for name in ("way", "shot", "query", "seed", "imbalance")}
-        return sample_episodes(self.images, count=self.row["episodes"], **shape)
+        return LazyTasks(self.images, count=self.row["episodes"], **shape)
 
-    def predictions(self) -> np.ndarray:
-        """[E, Q], or fewer episodes where they have been deleted since."""
-        return np.array(read_lines(self.folder / EPISODES / f"{self.row['key']}.jsonl")[: self.row["episodes"]])
+    def predictions(self) -> Iterator[list[int]]:
+        """Of each episode, or of fewer where they have been deleted since."""
+        return islice(each_line(journal_path(self.folder, self.row)), self.row["episodes"])
 
-
-def confusion(tasks: Tasks, predictions: np.ndarray, classes: int) -> np.ndarray:
-    """[true, predicted] counts of queries, by the set's classes and not by the episodes' labels."""
-    true, predicted = (np.take_along_axis(tasks.classes.numpy(), it, 1) for it in (tasks.answers.numpy(), predictions))
-    return np.bincount((true * classes + predicted).ravel(), minlength=classes**2).reshape(classes, classes)
+    def confusion(self) -> np.ndarray | None:
+        """[true, predicted] counts of queries, by the set's classes. None if some predictions are gone."""
+        stored, classes = self.predictions(), len(self.images.classes)
+        counts = np.zeros((classes, classes), np.int64)
+        for tasks in blocks(self.tasks()):
+            predictions = np.array(list(islice(stored, len(tasks))))
+            if len(predictions) < len(tasks):
+                return None
+            labels = tasks.answers.numpy(), predictions
+            true, predicted = (np.take_along_axis(tasks.classes.numpy(), one, 1) for one in labels)
+            np.add.at(counts, (true, predicted), 1)
+        return counts
 
 
 def mistakes_section(cells: Sequence[Cell]) -> str:
@@ -56,7 +65,7 @@ def mistakes_section(cells: Sequence[Cell]) -> str:
     ]
     several = len(grouped(cells, lambda cell: fields(cell.row, PROTOCOL))) > 1
     for place, alike in enumerate(grouped(cells, lambda cell: episodes_of(cell.row)).values()):
-        row, images, tasks = alike[0].row, alike[0].images, alike[0].tasks()
+        row, images, tasks = alike[0].row, alike[0].images, alike[0].tasks()[:1]
         support, queries = _shown(tasks)
         indices = [index for own in support for index in own]
         indices += [int(tasks.episodes.query[0, at]) for own in queries for at in own]
@@ -66,9 +75,9 @@ def mistakes_section(cells: Sequence[Cell]) -> str:
         parts.append(f'<section id="episodes{place}"><h3>{text(title)}</h3>')
         for cell in alike:
             name = text(f"{cell.row['model']}, {system_label(cell.row)}: {cell.row['accuracy']:.2f}%")
-            if len(predictions := cell.predictions()) == len(tasks):
-                matrix = _matrix(confusion(tasks, predictions, len(images.classes)), images.classes)
-                inside = f'<div class="pair">{_episode(images, tasks, predictions[0], indices)}{matrix}</div>'
+            if (counts := cell.confusion()) is not None:
+                episode = _episode(images, tasks, np.array(next(cell.predictions())), indices)
+                inside = f'<div class="pair">{episode}{_matrix(counts, images.classes)}</div>'
             else:
                 inside = '<p class="note">Its predictions are no longer in the results folder.</p>'
             parts.append(f"<details{' open' * (cell is cells[0])}><summary>{name}</summary>{inside}</details>")

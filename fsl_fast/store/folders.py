@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from fsl_fast import distributed
 from fsl_fast.errors import InputError
 from fsl_fast.files import PARTIAL, atomic, writing
+from fsl_fast.image_files import LOCK
 
 
 @contextmanager
@@ -25,9 +27,11 @@ def claim(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / ".lock", timeout=0)
     try:
+        with suppress(FileNotFoundError):
+            (folder / LOCK).stat()  # of a loop of links, or of a file, mkdir would say only that it exists
         folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / LOCK, timeout=0)
         lock.acquire()
     except Timeout:
         raise InputError(f"Another process is writing to {folder}: wait for it, or choose another --out.") from None
@@ -42,24 +46,25 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def read_lines(path: Path) -> list:
+def each_line(path: Path) -> Iterator[Any]:
     """The records of a JSON-lines file, up to any that an interruption cut short or a power cut garbled."""
-    records = []
-    with suppress(FileNotFoundError, ValueError):
-        for line in path.read_bytes().split(b"\n")[:-1]:
-            records.append(json.loads(line))
-    return records
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        yield from (json.loads(line) for line in file if line.endswith(b"\n"))
 
 
-def write_lines(path: Path, records: list) -> None:
-    with atomic(path) as partial:
-        partial.write_text(_as_lines(records))
+def read_lines(path: Path) -> list:
+    return list(each_line(path))
+
+
+def write_lines(path: Path, records: Iterable[Any]) -> None:
+    with atomic(path) as partial, partial.open("w") as file:
+        file.writelines(map(_as_line, records))
 
 
 def append_lines(path: Path, records: list) -> None:
     with writing(path), path.open("a") as file:
-        file.write(_as_lines(records))
+        file.write("".join(map(_as_line, records)))
 
 
-def _as_lines(records: list) -> str:
-    return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
+def _as_line(record: Any) -> str:
+    return json.dumps(record, separators=(",", ":")) + "\n"

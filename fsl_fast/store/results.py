@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from fsl_fast import distributed
 from fsl_fast.errors import InputError
 from fsl_fast.files import atomic
-from fsl_fast.store.folders import append_lines, read_lines, write_lines
+from fsl_fast.store.folders import append_lines, each_line, write_lines
 from fsl_fast.store.tensor_file import check_format
 
 FORMAT = 1
@@ -44,16 +44,21 @@ def write_rows(folder: Path, rows: list[Row]) -> None:
         partial.write_text(f'{{"format": {FORMAT}, "rows": [\n{lines}\n]}}\n')
 
 
+def journal_path(folder: Path, row: Row) -> Path:
+    return folder / EPISODES / f"{row['key']}.jsonl"
+
+
 class Journal:
-    """The predictions of episodes 0, 1, 2 and so on, one line each. Without a path they are only kept in memory."""
+    """The predictions of episodes 0, 1, 2 and so on, one line each. Only the leader's has a file."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path if distributed.leads() else None
-        self.predictions: list[list[int]] = distributed.by_leader(lambda: read_lines(path)) if path else []
         if self.path:
-            write_lines(self.path, self.predictions)  # drops a line that was cut short
+            write_lines(self.path, each_line(self.path))  # drops a line that was cut short
+
+    def stored(self) -> Iterator[list[int]]:
+        return each_line(self.path) if self.path else iter(())
 
     def extend(self, predictions: list[list[int]]) -> None:
-        self.predictions += predictions
         if self.path:
             append_lines(self.path, predictions)

@@ -5,20 +5,21 @@ import pytest
 from sklearn.metrics import confusion_matrix
 
 import fsl_fast
-from fsl_fast.data import open_images
+from fsl_fast.data import open_images, sampling
 from fsl_fast.reports import mistakes
 
 
 @pytest.mark.parametrize("imbalance", [None, 0.5])
-def test_the_confusion_matrix_is_by_the_images_own_classes(small_run, stripes, tmp_path, imbalance):
+def test_the_confusion_matrix_is_by_the_images_own_classes(small_run, stripes, tmp_path, imbalance, monkeypatch):
     shape = {"way": 3, "shot": 1, "query": 3, "episodes": 30, "seed": 4, "imbalance": imbalance}
     (row,) = fsl_fast.evaluate(small_run, stripes / "test", out=tmp_path, **shape)
     images = open_images(stripes / "test")
     cell = mistakes.Cell(row, images, tmp_path)
-    episodes, predictions = cell.tasks().episodes, cell.predictions()
+    episodes, predictions = cell.tasks()[:].episodes, np.array(list(cell.predictions()))
     true = images.labels[episodes.query]
     given = np.take_along_axis(images.labels[episodes.support], predictions, 1)  # at one shot, label i is image i
-    counts = mistakes.confusion(cell.tasks(), predictions, 6)
+    monkeypatch.setattr(sampling, "BLOCK_IMAGES", 250)  # eight episodes at a time
+    counts = cell.confusion()
     assert (counts == confusion_matrix(true.ravel(), given.ravel())).all()
     assert 100 * counts.trace() / counts.sum() == pytest.approx(row["accuracy"])
 
