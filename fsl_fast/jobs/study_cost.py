@@ -6,9 +6,12 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from fsl_fast import backbones
 from fsl_fast.data import parse_views
@@ -21,6 +24,7 @@ from fsl_fast.parts import seeded
 from fsl_fast.store.checkpoints import Model
 
 USUAL_BATCH, SECONDS_TO_TIME = 128, 2
+CPU_BYTES_TO_TIME = 2**27  # of the activations that a timed batch keeps for its backward pass
 
 
 def size_of(run: Run) -> int:
@@ -29,7 +33,18 @@ def size_of(run: Run) -> int:
         return run.recipe.image_size
     if "init" in run.parents:
         return size_of(run.parents["init"])
-    return 224 if run.backbone.startswith(("resnet10", backbones.TIMM)) else run.recipe.image_size
+    if run.backbone.startswith(backbones.TIMM):
+        return _own_size(run.backbone)
+    return 224 if run.backbone.startswith("resnet10") else run.recipe.image_size
+
+
+@cache
+def _own_size(spec: str) -> int:
+    """Of a timm model, which takes it from its options or from its published weights."""
+    name, options = parse_spec(spec)
+    with seeded(0, torch.device("cpu")):
+        network: Any = backbones.create(name, pretrained=False, **options)
+    return network.preprocessing.size
 
 
 def untrained(run: Run, classes: int, device: torch.device) -> Model:
@@ -38,7 +53,7 @@ def untrained(run: Run, classes: int, device: torch.device) -> Model:
     recipe = replace(run.recipe, image_size=size_of(run))
     sized = {"size": recipe.image_size} if name.startswith(backbones.TIMM) else {}
     with seeded(0, torch.device("cpu")):
-        backbone = backbones.create(name, pretrained=False, **{**kind.backbone_options(name), **sized, **options})
+        backbone = backbones.create(name, pretrained=False, **{**kind.backbone_options(name), **options, **sized})
         method = kind(backbone, recipe, classes).to(device)
     return Model(backbone, recipe.preprocessing(), method.head, method.adapter)
 
@@ -50,11 +65,13 @@ class Prices:
 
     def per_image(self, model: Model, size: int) -> tuple[float, float]:
         """Seconds to train on one image, and to embed one."""
-        key, count = f"{model.backbone.describe()} {size}", max(2, batch_size(size, model.backbone.device))
+        key = f"{model.backbone.describe()} {size}"
         if key not in self.known:
+            largest = _largest_batch(model.backbone, size)
+            count = max(2, min(largest, batch_size(size, model.backbone.device)))
             self.known[key] = _time(model.backbone, size, count)
             # A small batch overstates the price, so a network that is quick enough is timed again on a larger one.
-            if (larger := min(USUAL_BATCH, int(SECONDS_TO_TIME / self.known[key][0]))) >= 2 * count:
+            if (larger := min(largest, int(SECONDS_TO_TIME / self.known[key][0]))) >= 2 * count:
                 self.known[key] = _time(model.backbone, size, larger)
         return self.known[key]
 
@@ -96,10 +113,31 @@ class Prices:
         return views * (drawn * embed + passes * options["episodes"] * options["way"] * sum(job.shots) * train)
 
 
+def _largest_batch(backbone: backbones.Backbone, size: int) -> int:
+    """The most images to time at once. A GPU needs a usual batch to show its speed; a CPU does not."""
+    if backbone.device.type != "cpu":
+        return USUAL_BATCH
+    kept: dict[int, int] = {}  # bytes, by their address
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()  # the tensor itself would make a cycle with its graph, and never be freed
+
+    with seeded(0, backbone.device), torch.enable_grad(), saved_tensors_hooks(keep, lambda tensor: tensor):
+        backbone.requires_grad_(True).train()(_blank(backbone, size, 2))
+    weights = {parameter.untyped_storage().data_ptr() for parameter in backbone.parameters()}
+    per_image = sum(length for address, length in kept.items() if address not in weights) // 2
+    return min(USUAL_BATCH, CPU_BYTES_TO_TIME // max(1, per_image))
+
+
+def _blank(backbone: backbones.Backbone, size: int, count: int) -> Tensor:
+    return torch.zeros(count, 3, size, size, device=backbone.device).contiguous(memory_format=torch.channels_last)
+
+
 def _time(backbone: backbones.Backbone, size: int, count: int) -> tuple[float, float]:
     device, frozen = backbone.device, backbones.freeze(backbone)
     backbone.requires_grad_(True)  # MTL freezes its convolutions, but pays for their gradients
-    images = torch.zeros(count, 3, size, size, device=device).contiguous(memory_format=torch.channels_last)
+    images = _blank(backbone, size, count)
     with seeded(0, device), torch.enable_grad():
         training = _seconds(lambda: backbone.train()(images).sum().backward(), device)
     return training / count, _seconds(lambda: frozen(images), device) / count
