@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from fsl_fast.backbones import create
 from fsl_fast.errors import InputError, listing
@@ -37,6 +40,11 @@ def _their_layers() -> dict[str, dict[str, str]]:
         names["resnet18"] |= _block(f"stages.{n}.0", f"layer{n}.0", 2, projected=n > 1)
         names["resnet18"] |= _block(f"stages.{n}.1", f"layer{n}.1", 2, projected=False)
     return names
+
+
+def libfewshot_resize(size: int) -> int:
+    """The side from which LibFewShot crops a test image: 96 for 84, 256 for 224, and 92 for 80."""
+    return math.ceil(size * 8 / 7)
 
 
 def convert(path: PathLike) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
@@ -72,22 +80,46 @@ def convert(path: PathLike) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
     return name, {}, dict(state)
 
 
+class _Skipped:
+    """Takes the place of an object that a file would have us build, and keeps nothing of it."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+def _stand_ins(path: PathLike) -> list[Any]:
+    """For each class or function that the file names beyond tensors and containers.
+
+    `*_last.pth` holds a scheduler object, and within that its optimiser, whose state is a defaultdict.
+    """
+    names = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    return [((lambda *_: {}) if name == "collections.defaultdict" else _Skipped, name) for name in names]
+
+
 def _load(path: PathLike) -> object:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with safe_globals(_stand_ins(path)):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is not a file of plain tensors, and anything else could run code on loading. "
-            "Pass emb_func_best.pth or model_best.pth, or save the backbone's state_dict() alone."
-        ) from error
+        raise _not_plain(path) from error
     except Exception as error:  # foreign bytes fail in the unpickler with errors of many types
         raise InputError(f"Cannot read {path} as a PyTorch file; it may be cut short. ({error})") from error
+
+
+def _not_plain(path: PathLike) -> InputError:
+    return InputError(
+        f"The weights in {path} are not plain tensors, and anything else could run code on loading. "
+        "Pass emb_func_best.pth or model_best.pth, or save the backbone's state_dict() alone."
+    )
 
 
 def _backbone_weights(saved: object, path: PathLike) -> dict[str, Tensor]:
     if isinstance(saved, Mapping) and isinstance(saved.get("model"), Mapping):  # *_last.pth, with the optimiser
         saved = saved["model"]
     items = saved.items() if isinstance(saved, Mapping) else []
+    if isinstance(saved, _Skipped) or any(isinstance(value, _Skipped) for _, value in items):
+        raise _not_plain(path)
     # Parallel wrappers put "module." before the whole model or before the backbone.
     weights = {re.sub(r"\bmodule\.", "", str(key)): value.detach() for key, value in items if isinstance(value, Tensor)}
     if not weights:

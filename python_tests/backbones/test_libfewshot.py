@@ -1,8 +1,11 @@
 """The oracle is LibFewShot's three networks, restated as functions of a state dict with that library's key names."""
 
+import os
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,6 +126,53 @@ def test_a_file_cannot_run_code(tmp_path):
     with pytest.raises(InputError, match="could run code"):
         convert(saved(tmp_path, trained(conv64f)[0] | {"extra": Touches()}))
     assert not (tmp_path / "ran").exists()
+
+
+def last_checkpoint(weights, **more):
+    """As LibFewShot saves one: the state of its warm-up scheduler holds the real one, and that its optimiser."""
+    parameter = torch.nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.Adam([parameter])
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4])
+    parameter.sum().backward()
+    optimizer.step()
+    return {
+        "epoch": 99,
+        "model": prefixed("emb_func.", weights),
+        "optimizer": optimizer.state_dict(),
+        "lr_scheduler": {"warmup": 0, "after_scheduler": scheduler},
+        "best_val_acc": np.float64(61.5),
+        **more,
+    }
+
+
+def test_a_last_checkpoint_gives_its_weights(tmp_path):
+    weights = trained(conv64f)[0]
+    expected = convert(saved(tmp_path, weights))[2]
+    path, allowed = saved(tmp_path, last_checkpoint(weights)), torch.serialization.get_safe_globals()
+    torch.testing.assert_close(convert(path)[2], expected, rtol=0, atol=0)
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+
+
+class Calls:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize("way", ["mkdir", "makedirs", "exec"])
+def test_a_last_checkpoint_cannot_run_code(way, tmp_path):
+    folder = tmp_path / "made"
+    hostile = (
+        Calls(exec, f"import os; os.mkdir({str(folder)!r})") if way == "exec" else Calls(getattr(os, way), str(folder))
+    )
+    path = saved(tmp_path, last_checkpoint(trained(conv64f)[0], lr_scheduler={"after_scheduler": hostile}))
+    with suppress(InputError):  # torch refuses outright a file that names the module os
+        convert(path)
+    assert not folder.exists()
+    torch.load(path, weights_only=False)  # the file is as hostile as it claims
+    assert folder.is_dir()
 
 
 def test_broken_files_are_named(tmp_path):
