@@ -20,7 +20,7 @@ def filtered(images: Tensor, episodes: Episodes, unfiltered: float) -> Tensor:
         if torch.rand(()) >= unfiltered:
             side = SIDES[int(torch.randint(len(SIDES), ()))]
             kernel = nn.init.xavier_normal_(images.new_empty(3, 3, side, side))
-            result[rows] = F.conv2d(images[rows], kernel, padding=side // 2).to(images.dtype)
+            result[rows] = F.conv2d(images[rows], kernel, padding=side // 2)
     return result
 
 

@@ -15,6 +15,7 @@ from fsl_fast.errors import InputError
 from fsl_fast.heads import Head
 from fsl_fast.images import Preprocessing
 from fsl_fast.methods import ata, fwt
+from fsl_fast.methods.precision import full_precision
 from fsl_fast.methods.projector import Projector
 from fsl_fast.methods.recipe import EpisodicRecipe, Recipe
 from fsl_fast.ops import Episodes
@@ -81,9 +82,9 @@ class Method(nn.Module, Generic[R]):
         if not isinstance(recipe, EpisodicRecipe):
             return self.loss(batch)
         if recipe.ata:
-            images = ata.filtered(batch.images, batch.episodes, recipe.ata_unfiltered)
             rate = recipe.ata_rate * len(batch.episodes)  # the loss is the episodes' mean, and each ascends its own
-            with evaluating(self):
+            with evaluating(self), full_precision(batch.images):
+                images = ata.filtered(batch.images, batch.episodes, recipe.ata_unfiltered)
                 images = ata.ascend(lambda x: self.loss(replace(batch, images=x)), images, rate, recipe.ata_steps)
             batch = replace(batch, images=images)
         if not recipe.fwt:

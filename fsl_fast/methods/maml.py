@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fsl_fast import adapt, heads, ops
 from fsl_fast.adapt.maml import InnerLoop, classifier
 from fsl_fast.methods.base import EpisodeBatch, Method
+from fsl_fast.methods.precision import full_precision
 from fsl_fast.methods.recipe import EpisodicRecipe, Optimizer, Schedule
 from fsl_fast.options import Positive
 
@@ -43,7 +44,7 @@ class MAML(Method[MAMLRecipe]):
     def loss(self, batch: EpisodeBatch) -> Tensor:
         body, episodes, scores = nn.Sequential(self.backbone, self.projector), batch.episodes, []
         # Fused attention has no second derivative, and an op's kernel gets one by running its reference as well.
-        with sdpa_kernel(SDPBackend.MATH), ops.backend("reference"):
+        with sdpa_kernel(SDPBackend.MATH), ops.backend("reference"), full_precision(batch.images):
             for support, labels, query in zip(episodes.support, episodes.labels, episodes.query, strict=True):
                 lesson = adapt.Lesson(batch.images[support], labels, episodes.ways, seed=0)
                 adapted = self.adapter.descend(body, lesson, self.recipe.inner_steps, second_order=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from fsl_fast import heads
 from fsl_fast.backbones import MAP
 from fsl_fast.methods.base import EpisodeBatch, Method
+from fsl_fast.methods.precision import full_precision
 from fsl_fast.methods.recipe import PretrainedRecipe
 
 
@@ -20,5 +21,6 @@ class RelationNet(Method[PretrainedRecipe]):
         self.head = heads.create("relation", channels=self.width, side=self.shape[0])
 
     def loss(self, batch: EpisodeBatch) -> Tensor:
-        relations = self.head([self.embed(batch.images)], batch.episodes).sigmoid()
+        with full_precision(batch.images):  # the backbone too: it is its rounding that the head magnifies
+            relations = self.head([self.embed(batch.images)], batch.episodes).sigmoid()
         return F.mse_loss(relations, F.one_hot(batch.answers, batch.episodes.ways).to(relations.dtype))
