@@ -1,4 +1,4 @@
-"""BN statistics from the episode itself, support and queries together, as ANIL's published code tests."""
+"""BN statistics from the episode itself, support and queries together, as ANIL's and TPN's published code tests."""
 
 from __future__ import annotations
 

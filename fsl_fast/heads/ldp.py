@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any, ClassVar, Literal
+
 import torch
 from torch import Tensor
 
 from fsl_fast import ops
-from fsl_fast.heads.base import Features, Fitted, LinearHead, compact, nearest, signed_power
+from fsl_fast.heads.base import Features, Fitted, LinearHead, class_means, compact, nearest, signed_power
 from fsl_fast.ops.episodes import membership
 from fsl_fast.ops.logistic import fit_logistic
 from fsl_fast.options import Count, Positive
@@ -15,13 +17,25 @@ from fsl_fast.options import Count, Positive
 class LDP(LinearHead):
     """Logistic regression on the roots of the features.
 
-    It is fitted `rounds` more times, on the support and each class's `keep` most confident queries.
+    It is fitted `rounds` more times, on the support and each class's `keep` most confident queries. With one image a
+    class, the published code fits on each class's mean of those, where `one_shot=rows` fits on them all.
     """
 
-    def __init__(self, *, c: Positive = 1.0, rounds: int = 0, keep: Count = 10) -> None:
+    former_defaults: ClassVar[dict[str, Any]] = {"one_shot": "rows"}  # what a stored head means if it does not say
+
+    def __init__(
+        self, *, c: Positive = 1.0, rounds: int = 0, keep: Count = 10, one_shot: Literal["means", "rows"] = "means"
+    ) -> None:
         super().__init__()
-        self.c, self.rounds, self.keep = c, rounds, keep
+        self.c, self.rounds, self.keep, self.one_shot = c, rounds, keep, one_shot
         self.transductive = self.needs_every_class = rounds > 0
+
+    def describe(self) -> dict[str, Any]:
+        """Results are keyed by this, so `one_shot` is named only where it changes the formula that they had."""
+        options = dict(self.options)
+        if not self.rounds or self.one_shot == "rows":
+            del options["one_shot"]
+        return {"name": self.name, "options": options}
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
         weight, bias = fit_logistic(signed_power(support[0], 0.5), labels, ways, self.c)
@@ -50,5 +64,14 @@ class LDP(LinearHead):
             before, (labels, places) = chosen, chosen.nonzero().T
             support = torch.cat([episode.support, episode.query[:, places]], 1)
             grown = ops.Episodes(support, torch.cat([episode.labels, labels[None]], 1), episode.query, episode.ways)
-            scores = ops.logistic_logits(roots, grown, self.c)[0]
+            if self.one_shot == "means" and episode.support.shape[1] == episode.ways:
+                scores = self.scores_from_means(roots, grown)
+            else:
+                scores = ops.logistic_logits(roots, grown, self.c)[0]
         return scores
+
+    def scores_from_means(self, roots: Tensor, episode: ops.Episodes) -> Tensor:
+        means = class_means(roots[episode.support[0]], episode.labels[0], episode.ways)
+        bank = torch.cat([means, roots[episode.query[0]]])
+        classes, queries = torch.arange(len(bank), device=bank.device)[None].tensor_split([episode.ways], 1)
+        return ops.logistic_logits(bank, ops.Episodes(classes, classes, queries, episode.ways), self.c)[0]

@@ -27,6 +27,8 @@ class LengthScale(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels, 1, 3)
+        nn.init.kaiming_normal_(self.conv.weight, nonlinearity="linear")  # variance 1 / fan-in
+        nn.init.zeros_(self.get_parameter("conv.bias"))
         self.bn = nn.BatchNorm2d(1, eps=2e-5)
         self.out = nn.Linear(HIDDEN, 1)
 

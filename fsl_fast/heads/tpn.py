@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any, Literal
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_fast.backbones import MAP
@@ -33,6 +36,8 @@ class TPN(VectorHead):
 
     Unit vectors have the length scale `sigma`. `channels` and `side` make a learned factor on it, for such maps.
     Alone, a query scores the logarithm of its mean affinity with each class.
+    With `statistics=query`, the learned factor's BN normalises over the episode's support and queries, as the published
+    code does. The adapter `batch-statistics` does the same for the backbone.
     """
 
     needs = (MAP,)
@@ -47,23 +52,38 @@ class TPN(VectorHead):
         channels: Count | None = None,
         side: Count | None = None,
         sigma: Positive = 0.25,
+        statistics: Literal["running", "query"] = "running",
     ) -> None:
         super().__init__()
         self.neighbours, self.alpha, self.side, self.sigma = neighbours, alpha, side, sigma
         self.scale = sigma_network(channels, side) if channels and side else None
+        self.statistics = statistics
+
+    def describe(self) -> dict[str, Any]:
+        """Results are keyed by this, so `statistics` is named only where it changes the formula that they had."""
+        options = dict(self.options)
+        if self.statistics == "running":
+            del options["statistics"]
+        return {"name": self.name, "options": options}
 
     def check(self, shapes: Shapes, ways: int) -> None:
         height, width, _ = shapes[0]
         if self.scale is not None and (height, width) != (self.side, self.side):
             raise wrong_size(self, f"{self.side}x{self.side} maps", f"{height}x{width}")
 
-    def embed(self, maps: Tensor) -> Tensor:
-        """Points between which the affinity is exp(-|a - b|^2 / 2)."""
+    def embed(self, maps: Tensor, together: bool = False) -> Tensor:
+        """Points between which the affinity is exp(-|a - b|^2 / 2). `together`, BN takes these maps' statistics."""
         # Unit length lets one start suit every backbone. A graph with no edges, or only equal ones, has no gradient.
         points = unit(maps.mean((1, 2))) / (self.sigma * (self.widening if self.training else 1))
         if self.scale is None:
             return points
-        return points / self.scale(maps.permute(0, 3, 1, 2)).abs().clamp(min=LEAST_FACTOR)
+        factors = maps.permute(0, 3, 1, 2)
+        for layer in self.scale:
+            if together and isinstance(layer, nn.BatchNorm2d):
+                factors = F.batch_norm(factors, None, None, layer.weight, layer.bias, training=True)
+            else:
+                factors = layer(factors)
+        return points / factors.abs().clamp(min=LEAST_FACTOR)
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
         members = membership(labels, ways).to(support[0].dtype)
@@ -88,8 +108,16 @@ class TPN(VectorHead):
         return spread[:, support.shape[1] :]
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
+        if self.statistics == "query":
+            return self.with_own_statistics(bank[0], episodes)
         # The bank may be far larger than memory, so only the rows in use are read; in training, as BN's one batch.
         rows = torch.cat([episodes.support, episodes.query], 1).unique()
         parts = rows.split(len(rows) if self.training else ROWS_AT_ONCE)
         points = torch.cat([self.embed(bank[0][some]) for some in parts])
         return super().forward([points.new_zeros(len(bank[0]), points.shape[1]).index_copy(0, rows, points)], episodes)
+
+    def with_own_statistics(self, maps: Tensor, episodes: Episodes) -> Tensor:
+        rows = torch.cat([episodes.support, episodes.query], 1)
+        points = torch.stack([self.embed(maps[own], together=True) for own in rows])
+        support, queries = points.tensor_split([episodes.support.shape[1]], 1)
+        return self.solve(support, episodes.labels, episodes.ways, queries).to(points.dtype)

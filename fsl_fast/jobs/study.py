@@ -18,7 +18,7 @@ from fsl_fast.jobs.analysis import analyze
 from fsl_fast.jobs.devices import choose_device
 from fsl_fast.jobs.evaluation import evaluate
 from fsl_fast.jobs.study_data import Shelf
-from fsl_fast.jobs.study_folder import ANALYSIS, StudyFolder, refuse_other_results
+from fsl_fast.jobs.study_folder import ANALYSIS, StudyFolder, format_of, refuse_other_results
 from fsl_fast.jobs.study_plan import Job, Plan, Run, make_plan
 from fsl_fast.jobs.study_preview import preview
 from fsl_fast.jobs.study_recipe import read_recipe
@@ -70,12 +70,18 @@ def study(
     options: dict[str, Any] = {"epochs": epochs, "steps": steps, "backbone": backbone, "image_size": image_size}
     options |= {f"eval.{name}": value for name, value in testing.items()}
     given = {**(changes or {}), **{name: value for name, value in options.items() if value is not None}}
-    plan = make_plan(read_recipe(recipe, given), {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable})
 
     # Absolute, since a run records its teacher's path and may be resumed from another working directory.
     shelf, folder = Shelf(Path(data_root).expanduser().absolute()), Path(out).expanduser().absolute()
-    where = choose_device(device)
     refuse_other_results(folder)
+    former = format_of(folder) == 1
+    plan = make_plan(read_recipe(recipe, given, former), {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable})
+    where = choose_device(device)
+    if former:
+        note(
+            f"{folder} goes on with the recipes and defaults that it was begun with. For table-a3, mct, tmhfs, mtl and "
+            "ldp:rounds as their papers' code has them, choose another --out."
+        )
     if dry_run:
         sheets, obstacles = preview(plan, shelf, folder, where)
         return Study([*sheets, *_failure_sheets("In the way", obstacles)], obstacles)
@@ -91,6 +97,7 @@ def study(
         work = _Work(plan, shelf, StudyFolder(folder, fingerprints), where, obstacles)
         if distributed.size() > 1:
             distributed.require_same("source images", fingerprints)
+            distributed.by_leader(lambda: work.folder.write_summary(plan.title, plan.runs, obstacles))
             _Work(plan, shelf, work.folder, where, failures=[]).share_out()
         return distributed.by_leader(work.finish)
 
@@ -166,10 +173,10 @@ class _Work:
             return False
         if failed := [parent.label for parent in run.parents.values() if parent not in self.trained]:
             raise InputError(f"It needs the run '{failed[0]}', which failed.")
-        parents = {role: self.folder.run(parent) for role, parent in run.parents.items()}
+        start = {**run.defaults, **{role: self.folder.run(parent) for role, parent in run.parents.items()}}
         if self.folder.training(run):  # its start is in its checkpoint, and the study's folder may have moved since
-            parents = {}
-        source, options = self.shelf.path(self.plan.source), {**run.settings, **parents, **self.plan.reading}
+            start = {}
+        source, options = self.shelf.path(self.plan.source), {**start, **run.settings, **self.plan.reading}
         train(source, self.folder.run(run), resume=True, device=self.device, **options)
         return True
 

@@ -12,10 +12,12 @@ from fsl_fast.data import ImageSet
 from fsl_fast.errors import InputError
 from fsl_fast.files import atomic
 from fsl_fast.jobs.study_plan import Job, Run
+from fsl_fast.methods import settings_of_run
 from fsl_fast.store import results, tensor_file
 from fsl_fast.store.checkpoints import KIND, LAST
 
-FORMAT = 1
+# A folder keeps its format. In format 1, table-a3 and some defaults depart from the papers' code.
+FORMAT = 2
 STUDY, RUNS, ANALYSIS = "study.json", "runs", "analysis"
 FITTED = ("epochs", "image_size", "val_way", "val_episodes")  # `train` fits their defaults to the run
 
@@ -43,7 +45,7 @@ class StudyFolder:
         if (training := self.training(run)) is None:
             return 1.0
         for name, value in asdict(run.recipe).items():  # the folder's name covers only what the recipe states
-            if name not in FITTED and (was := training["settings"].get(name, value)) != value:
+            if name not in FITTED and (was := settings_of_run(training).get(name, value)) != value:
                 raise InputError(
                     f"{self.run(run)} was trained with {name} = {was}, and the default is now {value}: "
                     "delete that folder, or state the setting in the recipe."
@@ -66,13 +68,26 @@ class StudyFolder:
 
     def write_summary(self, title: str, runs: list[Run], failures: list[tuple[str, str]]) -> None:
         content = {
-            "format": FORMAT,
+            "format": format_of(self.path),
             "title": title,
             "runs": {run.label: str(self.run(run).relative_to(self.path)) for run in runs},
             "failures": [{"what": what, "why": why} for what, why in failures],
         }
         with atomic(self.path / STUDY) as partial:
             partial.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def format_of(path: Path) -> int:
+    summary = path / STUDY
+    if not summary.exists():  # in format 1, several processes wrote it only once all of their runs had ended
+        return 1 if any(path.glob(f"{RUNS}/*-{'[0-9a-f]' * 12}/{LAST}")) else FORMAT
+    try:
+        found = json.loads(summary.read_bytes())["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{summary} is damaged: restore it, or choose another --out.") from error
+    if found != 1:
+        tensor_file.check_format(summary, found, FORMAT)
+    return found
 
 
 def refuse_other_results(path: Path) -> None:

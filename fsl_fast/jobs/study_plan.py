@@ -12,6 +12,7 @@ from typing import Any, get_type_hints
 from fsl_fast import adapt, backbones, heads
 from fsl_fast.data import parse_views
 from fsl_fast.errors import InputError, look_up, unknown
+from fsl_fast.heads.ldp import LDP
 from fsl_fast.jobs.embedding import Precision
 from fsl_fast.jobs.study_recipe import Group, StudyRecipe, Table, listed, settings_of, with_options
 from fsl_fast.jobs.training import BEYOND_RECIPE, DEFAULT_METHOD, make_recipe
@@ -40,6 +41,7 @@ class Run:
     backbone: str
     parents: dict[str, Run]
     group: Group
+    defaults: Table  # where the study's are not today's; they are no part of the folder's name
 
     def folder_name(self, fingerprints: list[str]) -> str:
         """It covers all that decides the weights, so a run whose settings or images changed is another folder."""
@@ -109,11 +111,11 @@ def make_plan(recipe: StudyRecipe, reading: Table) -> Plan:
         _check_part("adapter", with_options(name, options), adapt.ADAPTERS)
     runs: list[Run] = []
     for group in recipe.groups:
-        runs += _runs_of(group, runs)
+        runs += _runs_of(group, runs, recipe.former)
     labels = [run.label for run in runs]
     if repeated := [label for label in labels if labels.count(label) > 1]:
         raise InputError(f"Two runs are called '{repeated[0]}': give their [[run]] tables different names.")
-    jobs = [job for run in runs for block in run.group.evaluations for job in _jobs_of(run, block)]
+    jobs = [job for run in runs for block in run.group.evaluations for job in _jobs_of(run, block, recipe.former)]
     analysis = None
     if (block := recipe.analysis) and block["data"]:
         if len(shots := _shots_of(block)) > 1:
@@ -124,12 +126,13 @@ def make_plan(recipe: StudyRecipe, reading: Table) -> Plan:
     return Plan(recipe.title, recipe.source, reading, runs, jobs, analysis, recipe.adapter_options)
 
 
-def _runs_of(group: Group, earlier: list[Run]) -> list[Run]:
+def _runs_of(group: Group, earlier: list[Run], former: bool) -> list[Run]:
     axes = {key: list(dict.fromkeys(listed(values))) for key, values in group.settings.items()}
     methods = [str(method) for method in axes.pop("method", [DEFAULT_METHOD])]
     runs = []
     for method in methods:
         kind = look_up("method", method, METHODS)
+        defaults = kind.recipe_type.former_defaults if former else {}
         # A setting that the method lacks, such as ProtoNet's batch, is there for the study's other methods.
         own = {key: values for key, values in axes.items() if key in settings_of(method)}
         for values in product(*own.values()):
@@ -140,13 +143,13 @@ def _runs_of(group: Group, earlier: list[Run]) -> list[Run]:
             )
             if not backbone.startswith(backbones.TIMM):
                 look_up("backbone", parse_spec(backbone)[0], backbones.BACKBONES)
-            recipe = make_recipe({**given, "method": method, "backbone": backbone})[1]
+            recipe = make_recipe({**defaults, **given, "method": method, "backbone": backbone})[1]
             typed = {key: getattr(recipe, key) for key in [*given, "projector", "seed"] if key not in BEYOND_RECIPE}
             settings = {"method": method, "backbone": backbone, **typed}
 
             words = [method if len(methods) > 1 or not group.name else None, group.name]
             words += [_word(key, value) for key, value in zip(own, values, strict=True) if len(own[key]) > 1]
-            runs.append(Run(" ".join(filter(None, words)), settings, recipe, backbone, parents, group))
+            runs.append(Run(" ".join(filter(None, words)), settings, recipe, backbone, parents, group, defaults))
     return runs
 
 
@@ -185,7 +188,7 @@ def _shots_of(block: Table) -> list[int]:
     return list(dict.fromkeys(checked("shot", shot, Count) for shot in listed(block.get("shot", 5))))
 
 
-def _jobs_of(run: Run, block: Table) -> list[Job]:
+def _jobs_of(run: Run, block: Table, former: bool) -> list[Job]:
     options = _typed_options(block)
     name = options.pop("name", None)
     if name and _axes(run.group):
@@ -196,6 +199,8 @@ def _jobs_of(run: Run, block: Table) -> list[Job]:
     }
     for head in filter(None, specs["head"]):
         _check_part("head", head, heads.HEADS)
+    if former:
+        specs["head"] = [head and _former_head(head) for head in specs["head"]]
     for adapter in set(specs["adapter"]) - {None, adapt.NONE}:
         _check_part("adapter", adapter, adapt.ADAPTERS)
     for views in set(specs["views"]) - {adapt.NONE}:
@@ -204,6 +209,14 @@ def _jobs_of(run: Run, block: Table) -> list[Job]:
         Job(run, name, data, adapter, views, specs["head"], _shots_of(block), options)
         for adapter, views, data in product(specs["adapter"], specs["views"], block["data"])
     ]
+
+
+def _former_head(spec: str) -> str:
+    """The words that now ask for the formula that `spec` had."""
+    name, options = parse_spec(spec)
+    if name == "ldp" and "rounds" in options:
+        return with_options(spec, {**LDP.former_defaults, **options})
+    return spec
 
 
 def _axes(group: Group) -> list[str]:

@@ -19,6 +19,7 @@ from fsl_fast.options import parse_spec
 Table = dict[str, Any]
 
 SHELF = Path(__file__).parents[1] / "recipes"
+FORMER_RECIPES = SHELF / "format_1"
 SECTIONS = ("title", "source", "train", "run", "eval", "analyze")
 READING = ("classes", "bit_depth", "skip_unreadable")
 PROTOCOL = ("way", "query", "imbalance", "episodes", "seed", "image_size", "precision")
@@ -42,6 +43,7 @@ class StudyRecipe:
     groups: list[Group]
     analysis: Table | None
     adapter_options: dict[str, Table]  # from options, for every use of that adapter
+    former: bool  # whether what it leaves unsaid has the `former_defaults` of its method or head
 
 
 def shipped() -> dict[str, Path]:
@@ -59,13 +61,18 @@ def settings_of(method: str) -> list[str]:
     ]
 
 
-def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None) -> StudyRecipe:
-    """`recipe` is a file or a shipped recipe's name. A change is named `lr`, `eval.query` or `finetune.epochs`."""
+def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None, former: bool = False) -> StudyRecipe:
+    """`recipe` is a file or a shipped recipe's name. A change is named `lr`, `eval.query` or `finetune.epochs`.
+
+    With `former`, it is read as a study folder of format 1 knows it.
+    """
     path = Path(recipe).expanduser()
     if not path.is_file():
         if str(recipe) not in shipped():
             raise InputError(f"There is no file {recipe}. {unknown('recipe', str(recipe), shipped())}")
         path = shipped()[str(recipe)]
+        if former and (FORMER_RECIPES / path.name).is_file():
+            path = FORMER_RECIPES / path.name
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
@@ -105,7 +112,7 @@ def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None) -> S
         raise unknown("target of this recipe", strangers[0], dict.fromkeys([*targets, *sorted(used)]))
     if not used:
         raise InputError(f'{recipe} evaluates nothing: add [eval], with targets as in data = ["eurosat"].')
-    return StudyRecipe(str(content.get("title", path.stem)), content["source"], groups, analysis, changed)
+    return StudyRecipe(str(content.get("title", path.stem)), content["source"], groups, analysis, changed, former)
 
 
 def _refuse_idle(settings: Table, groups: list[Group]) -> None:

@@ -22,7 +22,17 @@ from fsl_fast.methods.rfs import RFS
 from fsl_fast.methods.tmhfs import TMHFS
 from fsl_fast.methods.tpn import TPN
 
-__all__ = ["METHODS", "PROJECTORS", "Batch", "EpisodeBatch", "EpisodicRecipe", "Method", "Projector", "Recipe"]
+__all__ = [
+    "METHODS",
+    "PROJECTORS",
+    "Batch",
+    "EpisodeBatch",
+    "EpisodicRecipe",
+    "Method",
+    "Projector",
+    "Recipe",
+    "settings_of_run",
+]
 
 METHODS: dict[str, type[Method[Any]]] = {
     "baseline": Baseline,
@@ -42,3 +52,9 @@ METHODS: dict[str, type[Method[Any]]] = {
     "tpn": TPN,
     "ldp-net": LDPNet,
 }
+
+
+def settings_of_run(training: dict[str, Any]) -> dict[str, Any]:
+    """All that a checkpoint's `training` record was made with, including settings that are newer than the record."""
+    recorded = training["settings"]
+    return {**METHODS[recorded["method"]].recipe_type.former_defaults, **recorded}

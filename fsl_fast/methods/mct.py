@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,8 @@ from fsl_fast.parts import evaluating
 
 @dataclass(frozen=True, kw_only=True)
 class MCTRecipe(EpisodicRecipe):
+    former_defaults: ClassVar[dict[str, Any]] = {"scale_start": "uniform", "mirrored_pass": "after"}
+
     epochs: Count = 50
     episodes_per_epoch: Count = 1000
     episodes_per_step: Count = 1
@@ -32,6 +34,8 @@ class MCTRecipe(EpisodicRecipe):
     clip: float = 0.0
     dense_weight: float = 1.0
     instance_weight: float = 0.2
+    scale_start: Literal["normal", "uniform"] = "normal"  # of the length scale's convolution; uniform is PyTorch's
+    mirrored_pass: Literal["before", "after"] = "before"  # the training pass, which moves the statistics that it reads
 
 
 class MCT(Method[MCTRecipe]):
@@ -43,17 +47,28 @@ class MCT(Method[MCTRecipe]):
     def build(self) -> None:
         self.class_vectors = nn.Parameter(nn.init.xavier_uniform_(torch.empty(self.classes, self.width)))
         self.head = cast(mct.MCT, heads.create("mct", channels=self.width))
+        if self.recipe.scale_start == "uniform":
+            self.head.scale.conv.reset_parameters()
 
     def loss(self, batch: EpisodeBatch) -> Tensor:
         return self.branch_loss(self.branches(batch.images), batch)
 
     def branches(self, images: Tensor) -> list[Tensor]:
         """The maps of `head.needs`. The mirrored ones come from eval mode, and carry no gradient."""
+        if self.recipe.mirrored_pass == "before":
+            mirrored = self.mirrored_branches(images)
         last, earlier = self.backbone.extract(images, self.head.needs[:2])
+        if self.recipe.mirrored_pass == "after":
+            mirrored = self.mirrored_branches(images)
+        return [self.projector(last), earlier, *mirrored]
+
+    def mirrored_branches(self, images: Tensor) -> list[Tensor]:
         with evaluating(self.backbone):
-            mirrored, mirrored_earlier = self.backbone.extract(images, self.head.needs[2:])
-            mirrored = self.projector(mirrored)
-        return [self.projector(last), earlier, mirrored, mirrored_earlier]
+            last, earlier = self.backbone.extract(images, self.head.needs[2:])
+            projected = self.projector(last)
+        # Autocast would reuse its casts of the weights, which have no gradient here, in the training pass.
+        torch.clear_autocast_cache()
+        return [projected, earlier]
 
     def branch_loss(self, branches: list[Tensor], batch: EpisodeBatch) -> Tensor:
         episodes = batch.episodes

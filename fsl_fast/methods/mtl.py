@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,10 @@ from fsl_fast.options import Positive
 
 @dataclass(frozen=True, kw_only=True)
 class MTLRecipe(ANILRecipe):
+    former_defaults: ClassVar[dict[str, Any]] = {"frozen_start": "backbone"}
+
     pretrain: bool = True
+    frozen_start: Literal["uniform", "backbone"] = "uniform"  # how convolutions that were never trained are drawn
     lr: Positive = 0.005
     inner_rate: float = 0.01
     inner_steps: int = 10
@@ -41,12 +45,16 @@ class ScaleAndShift(nn.Module):
 
 class MTL(ANIL):
     recipe_type = MTLRecipe
+    recipe: MTLRecipe
 
     def build(self) -> None:
         super().build()
         nn.init.kaiming_normal_(self.head.start.weight)
         nn.init.zeros_(self.head.start.bias)
         convolutions = {name: layer for name, layer in self.backbone.named_modules() if isinstance(layer, nn.Conv2d)}
+        if self.recipe.frozen_start == "uniform" and not self.backbone.pretrained:
+            for conv in convolutions.values():
+                conv.reset_parameters()  # within 1 / sqrt(fan-in), as the published code's own layers start
         self.names = list(convolutions)
         self.transfers = nn.ModuleList(map(ScaleAndShift, convolutions.values()))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
@@ -23,6 +23,9 @@ Schedule = Literal["cosine", "halve", "mct", "constant"]
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    # Settings that older runs do not record, with the values that they were trained with.
+    former_defaults: ClassVar[dict[str, Any]] = {}
+
     seed: int = 0
     epochs: Count = 100
     steps: int | None = None  # the run's whole length, where it is not a number of passes

@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from fsl_fast.methods import settings_of_run
 from fsl_fast.store.results import Row, mean_and_interval
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ def training_but(row: Row, name: str) -> str:
     """Equal for two rows whose models were trained alike but for that setting, and are tested alike."""
     training = row["training"]
     # A parent's path differs wherever the parent has the setting too, so only its presence is compared.
-    settings = {key: bool(value) if key in PARENTS else value for key, value in training["settings"].items()}
+    settings = {key: bool(value) if key in PARENTS else value for key, value in settings_of_run(training).items()}
     settings |= {name: None, "projector_layout": None} if name == "projector" else {name: None}
     alike = [settings, training["data"]["fingerprints"], row["preprocessing"], fields(row, SYSTEM)]
     return json.dumps(alike, sort_keys=True)

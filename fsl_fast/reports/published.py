@@ -11,12 +11,14 @@ from statistics import fmean
 from typing import Any
 
 from fsl_fast.data.names import loose
+from fsl_fast.methods import METHODS, settings_of_run
 from fsl_fast.store.results import Row
 from fsl_fast.store.runs import read_curves
 
 Table = dict[str, Any]
 
-PROTOCOL = {"way": 5, "query": 15, "imbalance": None, "precision": "float32"}
+PROTOCOL = {"way": 5, "imbalance": None, "precision": "float32"}
+USUAL_QUERIES = 15
 FEWEST_EPISODES = 600
 COUNT_TOLERANCE = 0.01  # copies of an image are dropped here, and releases of a label file differ by a few rows
 FREE_SETTINGS = ("seed", "precision")  # they change the draw, and not what is drawn from
@@ -29,6 +31,7 @@ class Published:
     targets: int  # in its table
     accuracy: float | None  # on this target
     mean: float | None  # over all of the table's targets, where that is all that the paper gives
+    caveat: str | None
 
 
 @cache
@@ -52,14 +55,17 @@ def published(row: Row) -> Published | None:
                 views = line["views"][place] if "views" in line else "none"
                 if (
                     shot in line.get("accuracy", line.get("mean"))
+                    and row["query"] == line.get("query", USUAL_QUERIES)
                     and (row["head"], row["adapter"], row["views"])
                     == (line["head"], line.get("adapter", "none"), views)
                     and _trained_as(training, {**table["training"], **line.get("training", {})})
                     and row["preprocessing"]["size"] == training["settings"]["image_size"]
                     and _finished(row)
+                    and _is_best_if_validated(training)
                 ):
                     accuracy = line["accuracy"][shot][place] if "accuracy" in line else None
-                    return Published(table["source"], name, len(targets), accuracy, line.get("mean", {}).get(shot))
+                    mean = line.get("mean", {}).get(shot)
+                    return Published(table["source"], name, len(targets), accuracy, mean, line.get("caveat"))
     return None
 
 
@@ -82,9 +88,7 @@ def _is_set(wanted: Table, classes: Collection[str], images: int) -> bool:
 
 
 def _trained_as(training: Table, changes: Table) -> bool:
-    from fsl_fast.methods import METHODS  # only a result at full scale comes this far
-
-    settings, shared, own = training["settings"], figures()["settings"], dict(changes)
+    settings, shared, own = settings_of_run(training), figures()["settings"], dict(changes)
     own |= shared.get(own.pop("as", None), {})
     method, backbone, start = own.pop("method"), own.pop("backbone"), own.pop("init", None)
     if (settings["method"], settings["backbone"], settings["teacher"]) != (method, backbone, None):
@@ -101,6 +105,12 @@ def _trained_as(training: Table, changes: Table) -> bool:
     # Without a validation split there is no choice of the best epoch, which a recipe may rely on.
     validated = len(training["data"]["fingerprints"]) > 1 or not wanted["val_episodes"]
     return same and validated
+
+
+def _is_best_if_validated(training: Table) -> bool:
+    """A paper that validates tests its best epoch, so the last checkpoint of such a run is another protocol."""
+    progress = training["progress"]
+    return progress.get("best_step") in (None, progress["step"])
 
 
 def _finished(row: Row) -> bool:

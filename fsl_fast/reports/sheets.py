@@ -131,6 +131,7 @@ def _accuracies(rows: Sequence[Row]) -> Sheet:
     notes = [f"Accuracy (%), with a 95% interval. {COVERAGE}"]
     notes += [TRANSDUCTIVE] * any(row["transductive"] for row in rows)
     notes += dict.fromkeys(f"[ ] As published, {figure.source}" for figure in printed.values() if figure)
+    notes += dict.fromkeys(figure.caveat for figure in printed.values() if figure and figure.caveat)
     cells = [(_labels(row), row["data"], row) for row in rows]
     return _sheet(f"Accuracy: {protocol_label(rows[0])}", cells, show, notes)
 

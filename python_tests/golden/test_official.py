@@ -192,8 +192,7 @@ def test_tmhfs_fine_tuning():
 def test_tmhfs_loss_and_gradients():
     weights = {"dense": 0.5, "instance": 0.1, "semantic": 0.5}
     method, drawn, theirs = tmhfs_case("tmhfs-train-frozen", **{f"{k}_weight": v for k, v in weights.items()})
-    for layer in adapt.base.batch_norms(method.backbone):
-        layer.momentum = 0.0
+    # BN keeps its usual momentum, so this holds only if the mirrored pass comes before the statistics move.
     loss = method.train().loss(drawn)
     loss.backward()
     assert_same(loss, theirs["loss"])

@@ -1,5 +1,7 @@
 """The heads that easyfsl lacks, against their formulas, written the slow and literal way."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import NearestCentroid
 from torch.testing import assert_close
 
-from fsl_fast import InputError, heads
+from fsl_fast import Episodes, InputError, heads
 from python_tests import oracles
 from python_tests.heads.cases import CHANNELS, WAYS, make_bank, make_episodes, make_head
 
@@ -87,6 +89,18 @@ def test_tpn_is_the_limit_of_propagation(learned):
     assert_each_episode(head, formula)
 
 
+def test_tpn_with_the_episodes_statistics_is_the_network_in_training_mode():
+    head, episodes = make_head("tpn", statistics="query"), make_episodes(2, 12)
+    head.scale[-1].weight.mul_(30)  # so that the factor matters, as it does once trained
+    running = make_head("tpn")
+    running.load_state_dict(head.state_dict())
+    bank, digest = make_bank(head), head.digest()
+    expected = torch.cat([copy.deepcopy(running).train()(bank, episodes[e : e + 1]) for e in range(2)])
+    assert_close(head(bank, episodes), expected)
+    assert (running(bank, episodes) - expected).abs().max() > 0.01
+    assert head.digest() == digest != running.digest()
+
+
 def test_tpn_has_the_published_layers_on_a_resnet10():
     shapes = [tuple(layer.weight.shape) for layer in heads.create("tpn", channels=8, side=7).scale[-3::2]]
     assert shapes == [(18, 9), (1, 18)]
@@ -107,6 +121,35 @@ def test_ldp_is_scikit_learns_regression_refitted(rounds):
     head = make_head("ldp", rounds=rounds, keep=4)
     assert_each_episode(head, formula, [make_bank(head)[0].relu()], atol=1e-4)
     assert head.transductive == (rounds > 0)
+
+
+@pytest.mark.parametrize("one_shot", ["means", "rows"])
+def test_ldp_with_one_image_a_class_refits_on_class_means(one_shot):
+    head = make_head("ldp", rounds=3, keep=4, **({} if one_shot == "means" else {"one_shot": one_shot}))
+    features, classes = make_bank(head)[0].relu().double(), np.arange(WAYS)
+    support, queries = np.split(features.sqrt().numpy(), [WAYS])
+    model = LogisticRegression(tol=1e-12, max_iter=1000).fit(support, classes)
+    for _ in range(3):
+        p = model.predict_proba(queries)
+        ranked = np.argsort(-p.max(1))
+        members = [np.vstack([support[c], queries[ranked[p[ranked].argmax(1) == c][:4]]]) for c in classes]
+        if one_shot == "means":
+            model.fit([rows.mean(0) for rows in members], classes)
+        else:
+            model.fit(np.vstack(members), classes.repeat([len(rows) for rows in members]))
+    known, unknown = torch.arange(len(features))[None].tensor_split([WAYS], 1)
+    scores = head([features], Episodes(known, known, unknown, WAYS))[0]
+    assert_close(scores, torch.tensor(model.decision_function(queries)), rtol=0, atol=1e-4)
+
+
+def test_stored_results_are_found_by_the_formula_that_made_them_and_by_no_other():
+    def released(**options):
+        return {"name": "ldp", "options": {"c": 1.0, "rounds": 0, "keep": 10, **options}}
+
+    assert heads.create("ldp").describe() == released()
+    assert heads.create("ldp", rounds=7, one_shot="rows").describe() == released(rounds=7)
+    assert heads.create("ldp", rounds=7).describe() != released(rounds=7)
+    assert list(heads.create("tpn").describe()["options"]) == ["neighbours", "alpha", "channels", "side", "sigma"]
 
 
 def reranked(x):

@@ -293,7 +293,11 @@ def test_the_recipes_and_the_reports_files_are_packaged(tmp_path):
     repository = Path(__file__).parents[2]
     command = ["setup.py", "-q", "egg_info", "--egg-base", tmp_path, "build_py", "--build-lib", tmp_path]
     subprocess.run([sys.executable, *command], cwd=repository, check=True, capture_output=True)
-    for name in [*(f"recipes/{recipe}.toml" for recipe in RUNS), "reports/published.toml", "reports/page.css"]:
+    for name in [
+        *(f"recipes/{recipe}.toml" for recipe in [*RUNS, "format_1/table-a3"]),
+        "reports/published.toml",
+        "reports/page.css",
+    ]:
         assert (tmp_path / "fsl_fast" / name).is_file()
 
 

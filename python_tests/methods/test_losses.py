@@ -112,14 +112,16 @@ def test_can():
     assert_same_loss(method, batch, expected + 0.5 * F.cross_entropy(local, answers[:, None].expand(-1, positions)))
 
 
-@pytest.mark.parametrize("name", ["mct", "tmhfs"])
-def test_mct_and_tmhfs(name):
-    method, batch = case(name, size=24, count=1, options={"pools": 2})
+@pytest.mark.parametrize(("name", "mirrored_pass"), [("mct", "before"), ("tmhfs", "before"), ("mct", "after")])
+def test_mct_and_tmhfs(name, mirrored_pass):
+    method, batch = case(name, size=24, count=1, options={"pools": 2}, mirrored_pass=mirrored_pass)
     ((support, labels, query, answers),) = each_episode(batch)
     twin, scale, stages = copy.deepcopy(method), method.head.scale, [MAP, Feature("map", -2)]
+    before = copy.deepcopy(method.backbone)
     branches = method.backbone.extract(batch.images, stages)
     with torch.no_grad():
-        branches += copy.deepcopy(method.backbone).eval().extract(batch.images.flip(-1), stages)
+        mirroring = before if mirrored_pass == "before" else copy.deepcopy(method.backbone)
+        branches += mirroring.eval().extract(batch.images.flip(-1), stages)
     last = branches[0]
     belief = oracles.mct_belief(scale, [x[support] for x in branches], labels, [x[query] for x in branches], 1)
     prototypes = oracles.mct_prototypes(last[support], labels, last[query], belief)
@@ -186,3 +188,21 @@ def test_mtl_scales_frozen_convolutions_at_first_order():
     (gradient,) = torch.autograd.grad(method.loss(batch), vectors)
     assert not gradient[:4].any()
     assert gradient[4:].all()
+
+
+def test_mcts_length_scale_starts_as_published():
+    conv = make_method("mct", "resnet12-mct").head.scale.conv
+    standard = conv.weight * (512 * 9) ** 0.5
+    assert standard.var().item() == pytest.approx(1, rel=0.1)
+    assert standard.abs().max() > 3  # a uniform start of that variance stays within 1.74
+    assert not conv.bias.any()
+
+
+def test_mtl_draws_untrained_convolutions_as_published_and_keeps_trained_ones():
+    method = make_method("mtl", "resnet10", 32, pretrain=False)
+    for transfer in method.transfers:
+        standard = transfer.weight * transfer.weight[0].numel() ** 0.5
+        assert 0.99 < standard.abs().max() <= 1 + 1e-6
+        assert standard.var().item() == pytest.approx(1 / 3, rel=0.05)
+    method.backbone.pretrained, trained = True, method.backbone.digest()
+    assert type(method)(method.backbone, method.recipe, 7).backbone.digest() == trained

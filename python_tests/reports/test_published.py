@@ -23,7 +23,7 @@ OWN_HEADS = {
 MEANS = {
     "table-a1": [63.86, 66.67, 55.87, 66.32, 60.73, 67.90, 52.04, 55.09, 47.78, 49.27, 54.28, 54.37,
                  62.31, 66.27, 57.64, 65.13],
-    "table-a3": [None, 47.50, 51.14, 53.95, 48.17, 51.89, 53.51, 59.26, 61.54, 59.82, 60.04],
+    "table-a3": [None, 47.50, 51.14, 53.95, 48.17, 51.89, 61.54, 59.82, 60.04, 53.51, 59.26],
     "table-a4": [60.73, 61.03, 67.66, 61.14, 67.14, 62.05, 67.61, 67.90],
     "table-b1": [67.25, 62.80, 70.84, 72.13],
 }  # fmt: skip
@@ -42,8 +42,8 @@ def record_of(run):
     return {"settings": settings, "data": data, "total_steps": 9, "progress": {"step": 9}, **start}
 
 
-def rows_of(recipe, template, changes=None):
-    plan = make_plan(read_recipe(recipe, changes), {})
+def rows_of(recipe, template, changes=None, former=False):
+    plan = make_plan(read_recipe(recipe, changes, former), {})
     for job in (cell for whole in plan.jobs for cell in whole.cells()):
         method, targets = job.run.settings["method"], "subsets" if "classes" in job.options else "whole"
         yield {
@@ -65,7 +65,8 @@ def rows_of(recipe, template, changes=None):
 @pytest.mark.parametrize("recipe", MEANS)
 def test_a_shipped_recipe_shows_its_tables_figures(recipe, reported):
     means = {}
-    for line in result_sheets(list(rows_of(recipe, reported[0][0])))[0].lines:
+    sheets = result_sheets(list(rows_of(recipe, reported[0][0])))
+    for line in (line for sheet in sheets if sheet.title.startswith("Accuracy") for line in sheet.lines):
         means.setdefault(line[0], []).append(line[-1].partition("[")[2].rstrip("]"))
     shown = [fmean(map(float, shots)) if all(shots) else None for shots in means.values()]
     assert shown == pytest.approx(MEANS[recipe], abs=0.011)
@@ -101,6 +102,8 @@ def row(reported):
         ("training.data.images", 16_000),
         ("training.data.fingerprints", ["train"]),
         ("training.progress.step", 3),
+        ("training.progress.best_step", 3),
+        ("training.settings.test_resize", 96),
         ("training.settings.epochs", 10),
         ("training.settings.steps", 10),
         ("training.settings.lr", 0.05),
@@ -135,3 +138,44 @@ def test_a_rival_that_starts_from_a_lesser_run_has_no_figure(reported):
 def test_a_mean_over_twelve_sets_is_not_set_beside_a_mean_over_two(reported):
     rows = rows_of("table-a4", reported[0][0], {"eval.data": ["dtd", "svhn"], "projector": "fc"})
     assert "[" not in "".join(result_sheets(list(rows))[0].lines[0])
+
+
+@pytest.mark.parametrize(
+    ("model", "tested", "trained"),
+    [
+        ("relationnet", {"head": "relation"}, {}),
+        ("relationnet ata", {"query": 15}, {}),
+        ("tpn ata", {"head": "tpn"}, {}),
+        ("tpn ata", {"adapter": "none"}, {}),
+        ("tpn ata", {"query": 15}, {}),
+        ("matchingnet", {}, {"test_resize": None}),
+        ("ldp-net", {}, {"val_episodes": 100}),
+        ("ldp-net", {"head": "ldp:rounds=7"}, {}),
+    ],
+)
+def test_a_rival_has_its_figure_only_under_its_own_codes_protocol(model, tested, trained, reported):
+    row = next(row for row in rows_of("table-a3", reported[0][0]) if row["model"] == model)
+    assert published(row)
+    row["training"]["settings"] |= trained
+    assert published(row | tested) is None
+
+
+@pytest.mark.parametrize(
+    ("recipe", "withheld"),
+    [
+        ("table-a1", {"mtl"}),
+        ("table-a3", {"matchingnet", "protonet", "relationnet", "tpn", "ldp-net"}),
+        ("table-b1", {"mct", "tmhfs"}),
+    ],
+)
+def test_a_study_of_format_1_loses_the_figures_of_what_departed_from_the_code(recipe, withheld, reported):
+    for row in rows_of(recipe, reported[0][0], former=True):
+        settings = row["training"]["settings"]
+        for name in ("frozen_start", "scale_start", "mirrored_pass"):  # which its runs did not record
+            settings.pop(name, None)
+        assert (published(row) is None) == (settings["method"] in withheld or row["head"] == "rdc")
+
+
+def test_a_known_difference_of_the_model_is_printed_with_its_figure(reported):
+    rows = [row for row in rows_of("table-a3", reported[0][0]) if row["model"] == "tpn ata"]
+    assert "unit vectors" in result_sheets(rows)[0].notes[-1]
