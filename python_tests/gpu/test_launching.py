@@ -91,6 +91,16 @@ def test_an_obstacle_sends_an_op_to_its_reference(monkeypatch):
         assert "uses the PyTorch reference: it is in the way" in str(doctoring._check("prototype_logits", "cpu"))
 
 
+@pytest.mark.parametrize("op", ["prototype_logits", "dn4_logits", "transduce"])
+def test_atomic_sums_give_way_when_determinism_is_asked_for(op):
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert dispatch.obstacle_to(op, "cuda", 0) == obstacles.NOT_DETERMINISTIC
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert dispatch.obstacle_to(op, "cuda", 0) != obstacles.NOT_DETERMINISTIC
+
+
 @pytest.fixture
 def fresh_obstacles(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)

@@ -14,7 +14,7 @@ from fsl_fast.ops.gpu.launching import dense, gpu_kernel, slices
 SCRATCH_BYTES = 48 * 2**20
 
 
-@gpu_kernel(obstacles.to_triton)
+@gpu_kernel(obstacles.with_atomic_sums(obstacles.to_triton))
 def dn4_logits(
     descriptors: Tensor, support: Tensor, labels: Tensor, query: Tensor, ways: int, k: int, keep_neighbours: bool
 ) -> tuple[Tensor, Tensor]:

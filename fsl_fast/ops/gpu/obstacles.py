@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+from collections.abc import Callable
 
 import torch
 
@@ -15,6 +16,7 @@ from fsl_fast.ops.gpu import library
 NO_LIBRARY = "not built: install again with nvcc 12 or later on the PATH"
 NO_TRITON = "Triton is not installed"
 NOT_NVIDIA = "the GPU is not NVIDIA's"
+NOT_DETERMINISTIC = "its sums are atomic, and torch.use_deterministic_algorithms is on"
 
 
 @functools.cache
@@ -50,3 +52,8 @@ def to_triton(device: int) -> str:
 
 def to_either(device: int) -> str:
     return to_cuda(device) or to_triton(device)
+
+
+def with_atomic_sums(obstacle: Callable[[int], str]) -> Callable[[int], str]:
+    """For an op whose kernels add in an order that changes from run to run."""
+    return lambda device: NOT_DETERMINISTIC if torch.are_deterministic_algorithms_enabled() else obstacle(device)

@@ -10,7 +10,7 @@ from fsl_fast.ops.gpu import library, obstacles
 from fsl_fast.ops.gpu.launching import dense, gpu_kernel
 
 
-@gpu_kernel(obstacles.to_cuda)
+@gpu_kernel(obstacles.with_atomic_sums(obstacles.to_cuda))
 def prototype_logits(
     features: Tensor, support: Tensor, labels: Tensor, query: Tensor, ways: int, cosine: bool
 ) -> Tensor:

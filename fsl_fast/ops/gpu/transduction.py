@@ -13,7 +13,7 @@ from fsl_fast.ops.gpu.launching import dense, gpu_kernel, slices
 SCRATCH_BYTES = 2**29
 
 
-@gpu_kernel(obstacles.to_either)
+@gpu_kernel(obstacles.with_atomic_sums(obstacles.to_either))
 def transduce(
     branches: list[Tensor],
     hidden: list[Tensor],
