@@ -4,7 +4,7 @@ Each has a short PyTorch reference, which defines it, and kernels that `backend`
 letters throughout: M rows of the bank, D features, E episodes, S support items, Q queries, P positions, C channels.
 """
 
-from fsl_fast.ops import gpu, native  # noqa: F401 (gpu registers its kernels)
+from fsl_fast.ops import cpu, cpu_maps, gpu, native  # noqa: F401 (the first three register their kernels)
 from fsl_fast.ops.convolution import conv3x3
 from fsl_fast.ops.dispatch import backend
 from fsl_fast.ops.dn4 import dn4_logits
@@ -16,9 +16,6 @@ from fsl_fast.ops.prototype import prototype_logits
 from fsl_fast.ops.ridge import ridge_logits
 from fsl_fast.ops.sgd import sgd_logits
 from fsl_fast.ops.transduction import transduce
-
-if native.extension:
-    from fsl_fast.ops import cpu, cpu_maps  # noqa: F401 (registers the kernels)
 
 __all__ = [
     "Episodes",

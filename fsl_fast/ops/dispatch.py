@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fsl_fast.errors import unknown
+from fsl_fast.ops import native
 
 BACKENDS = ("auto", "native", "reference")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -70,6 +71,8 @@ def kernel(
     """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        if device_type == "cpu" and not native.extension:
+            return function
         _library.impl(name, function, device_type.upper())
         _kernels.add((name, device_type))
         if obstacle:

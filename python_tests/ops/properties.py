@@ -236,7 +236,7 @@ PROPERTIES = [
 
 
 def fuzz(check, examples):
-    """A failure is reported as it was drawn. Its tensors come from a seed, so shrinking takes minutes to gain little."""
+    """A failure is reported as it was drawn. Its tensors come from a seed, so shrinking gains little."""
 
     @settings(
         max_examples=examples,

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from fsl_fast import InputError, ops
 from python_tests.ops.cases import relative_error, with_gradients
 
+pytestmark = pytest.mark.native
+
 
 @pytest.mark.parametrize(
     ("inputs", "outputs", "side"), [(3, 64, 84), (64, 160, 42), (320, 320, 21), (640, 640, 10), (256, 512, 11)]

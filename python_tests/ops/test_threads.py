@@ -11,6 +11,8 @@ from fsl_fast import ops
 from python_tests.ops.calls import CALLS, layer, over_calls, train_layer
 from python_tests.ops.cases import make_episodes, relative_error, with_gradients
 
+pytestmark = pytest.mark.native
+
 
 def assert_same_at_any_count(set_threads, run, tolerance):
     set_threads(1)
@@ -64,7 +66,6 @@ def inputs_of_every_op(channels):
     return make_episodes([3, 1, 2], 20, count=4), [call.bank() for call in CALLS.values()], layer(), maps
 
 
-@pytest.mark.native
 def test_python_threads_share_no_scratch_memory():
     inputs = [inputs_of_every_op(channels) for channels in (3, 20, 70, 130)] * 4
     with ThreadPoolExecutor(4) as pool:
@@ -73,7 +74,6 @@ def test_python_threads_share_no_scratch_memory():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-@pytest.mark.native
 def test_calls_from_loader_workers(start, set_threads):
     set_threads(2)  # so that a forked worker inherits a pool whose threads it lacks
     inputs = [inputs_of_every_op(channels) for channels in (3, 20, 70)]

@@ -56,6 +56,7 @@ def on_reference(run, *arguments):
 
 
 @pytest.mark.filterwarnings("ignore:Input #.* requires gradient and is not a double")
+@pytest.mark.native
 def test_gradcheck_of_the_kernels(differentiable):
     # Finite differences of a float32 function are coarse; test_accuracy.py holds these gradients to float64.
     assert gradcheck(*differentiable, eps=1e-3, atol=2e-2, rtol=2e-2)
@@ -69,6 +70,7 @@ def test_gradcheck_of_the_references_to_second_order(differentiable):
         assert gradgradcheck(run, inputs, fast_mode=True)
 
 
+@pytest.mark.native
 def test_double_backward_through_the_kernels(differentiable):
     run, inputs = differentiable
 
@@ -116,6 +118,7 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", [*DIFFERENTIABLE, "logistic", "ridge", "sgd"])
+@pytest.mark.native
 def test_opcheck(name):
     run, inputs = DIFFERENTIABLE[name]() if name in DIFFERENTIABLE else scoring(CALLS[name])
     with Recorder() as recorder:
@@ -134,6 +137,7 @@ def test_opcheck(name):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.native
 def test_compiles_whole(compiler):
     episodes = make_episodes([2, 1, 2], 3, rows=12)
 
@@ -162,6 +166,7 @@ def test_autocast_leaves_scores_in_float32(call, each_backend):
 
 
 @pytest.mark.parametrize("width", [9, 140], ids=["narrow", "wide"])
+@pytest.mark.native
 def test_autocast_halves_the_layer_and_its_head_gets_gradients(width):
     episodes, upstream = make_episodes([2, 1, 2], 3), torch.randn(2, 3, 3)
     parameters = layer(31, width, width)
