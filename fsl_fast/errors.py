@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
 SHOWN_OFFENDERS = 20
+# On a CPU, torch and onnxruntime have no class of error for it, and neither have CUDA's libraries.
+OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator|CUDA (error:? )?out of memory|cudaErrorMemoryAllocation|_STATUS_ALLOC_FAILED|std::bad_alloc"
+    r"|(Cannot|Failed to) allocate memory|backend out of memory|Storage size calculation overflowed"
+)
 
 
 class InputError(ValueError):
     """Its message names the cause and the fix. The command line prints it and exits with status 2."""
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. A handler that blames a broad class of errors on the input lets these pass."""
+    if isinstance(error, InputError):  # its text may quote the user's
+        return error.__cause__ is not None and out_of_memory(error.__cause__)
+    by_class = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's, on a GPU
+    return by_class or OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def listing(offenders: Sequence[str]) -> str:

@@ -16,6 +16,9 @@ Count = Annotated[int, lambda value: value >= 1, "a whole number, 1 or more"]
 Positive = Annotated[float, lambda value: value > 0, "a number above 0"]
 Share = Annotated[float, lambda value: value < 1, "a number from 0 to under 1"]
 _WORDS = {int: "a whole number, 0 or more", float: "a number, 0 or more", bool: "true or false", str: "text"}
+# torch holds whole numbers in int64 and seeds in uint64. It computes in float32, which ends near 3e38.
+LARGEST = {int: 2**63 - 1, float: 1e30}
+LARGEST_SEED = 2**64 - 1
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
@@ -50,11 +53,15 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         if kind is bool:
             return {"true": True, "false": False}[str(value).lower()]
         converted = kind(str(value))
-        if kind is str or (0 <= converted < math.inf and allowed(converted)):
-            return converted
     except (KeyError, ValueError):
-        pass
-    raise InputError(f"{name} must be {words}, not '{value}'.")
+        raise InputError(f"{name} must be {words}, not '{value}'.") from None
+    if kind is str:
+        return converted
+    if not (0 <= converted < math.inf and allowed(converted)):
+        raise InputError(f"{name} must be {words}, not '{value}'.")
+    if converted > (largest := LARGEST_SEED if name == "seed" else LARGEST[kind]):
+        raise InputError(f"{name} must be at most {largest}, not '{value}'.")
+    return converted
 
 
 def complete(owner: str, target: Any, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 from typing import Literal
 
 import pytest
+import torch
 
 from fsl_fast import InputError
-from fsl_fast.options import Count, Positive, complete, parse_spec
+from fsl_fast.options import Count, Positive, checked, complete, parse_spec
 
 
 def target(
@@ -29,6 +30,8 @@ def test_typed_text_becomes_values():
         ("x:cap=-1", "0 or more"),
         ("x:lr=nan", "above 0"),
         ("x:lr=inf", "above 0"),
+        (f"x:steps={2**63}", "at most 9223372036854775807"),
+        ("x:lr=1e39", "at most 1e"),
         ("x:fast=maybe", "true or false"),
         ("x:kind=c", "a, b"),
     ],
@@ -36,3 +39,11 @@ def test_typed_text_becomes_values():
 def test_mistakes_are_named(spec, message):
     with pytest.raises(InputError, match=message):
         complete("x", target, parse_spec(spec)[1])
+
+
+def test_a_seed_may_be_whatever_torch_takes():
+    torch.Generator().manual_seed(checked("seed", str(2**64 - 1), int))
+    with pytest.raises((RuntimeError, ValueError), match="Overflow"):
+        torch.Generator().manual_seed(2**64)
+    with pytest.raises(InputError, match="seed must be at most"):
+        checked("seed", 2**64, int)

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, out_of_memory
 from fsl_fast.parts import Part, evaluating
 
 EVERY_STAGE = 10_000  # a depth that no network has
@@ -89,6 +89,8 @@ class Backbone(Part):
                 blank = next(self.parameters()).new_zeros(1, 3, size, size)
                 return [tuple(feature.shape[1:]) for feature in self.extract(blank, features)]
         except (RuntimeError, AssertionError) as error:  # timm checks sizes with assertions
+            if out_of_memory(error):
+                raise
             raise InputError(f"{self.name} cannot take {size} px images: change --image-size. ({error})") from error
 
     @property

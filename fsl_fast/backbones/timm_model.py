@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fsl_fast.backbones.base import EVERY_STAGE, Backbone
 from fsl_fast.backbones.layers import use_winograd
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, out_of_memory
 from fsl_fast.images import Preprocessing
 from fsl_fast.options import Count, Share
 
@@ -43,6 +43,10 @@ class TimmModel(Backbone):
         try:
             self.network: Any = timm.create_model(name, pretrained, num_classes=0, drop_rate=dropout, **extras)
         except Exception as error:  # the hub's clients share no base class of errors
+            if out_of_memory(error):
+                raise
+            if isinstance(error, AssertionError | ZeroDivisionError) or not pretrained:  # not of the download
+                raise InputError(f"timm/{name} cannot be built for {size} px: change --image-size. ({error})") from None
             raise InputError(
                 f"Could not load timm/{name} at {size} px: {error}\n"
                 "Its weights come from huggingface.co on first use. Check the connection, or pass a trained run."

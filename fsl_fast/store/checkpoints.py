@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import stat
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from fsl_fast import adapt, backbones, heads
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, out_of_memory
 from fsl_fast.files import PathLike
 from fsl_fast.images import Preprocessing
-from fsl_fast.options import parse_spec
+from fsl_fast.options import Count, checked, parse_spec
 from fsl_fast.parts import Part
 from fsl_fast.store import tensor_file
 
 KIND = "checkpoint"
 BEST, LAST = "best.safetensors", "last.safetensors"
+WHAT_A_MODEL_IS = "A model is a run folder, a checkpoint file, or timm/NAME."
 
 P = TypeVar("P", bound=Part)
 
@@ -60,6 +62,8 @@ def fill(module: nn.Module, tensors: Mapping[str, Tensor], complaint: str) -> No
     try:
         module.load_state_dict(tensors)
     except RuntimeError as error:
+        if out_of_memory(error):
+            raise
         raise InputError(f"{complaint}: {error}") from error
 
 
@@ -99,18 +103,24 @@ def model_files(source: PathLike) -> list[Path]:
 
 def _locate(path: Path) -> Path:
     for candidate in model_files(path):
-        if candidate.is_file():
-            return candidate
+        try:
+            if stat.S_ISREG(candidate.stat().st_mode):
+                return candidate
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            raise InputError(f"Cannot read {candidate}: {error.strerror}. {WHAT_A_MODEL_IS}") from error
     if str(path) in backbones.BACKBONES:
         raise InputError(
             f"'{path}' names one of the papers' networks, which have no weights until `fsl-fast train` makes a run. "
             "Pretrained models are written timm/NAME, as in timm/resnet18.a1_in1k."
         )
     problem = "holds no checkpoint" if path.is_dir() else "does not exist"
-    raise InputError(f"{path} {problem}. A model is a run folder, a checkpoint file, or timm/NAME.")
+    raise InputError(f"{path} {problem}. {WHAT_A_MODEL_IS}")
 
 
 def load_model(source: PathLike, image_size: int | None = None, device: torch.device | str = "cpu") -> Model:
+    image_size = checked("image_size", image_size, Count | None)
     if str(source).startswith(backbones.TIMM):
         backbone: Any = backbones.create(str(source), size=image_size).eval()
         # Nothing trained the lengths of its vectors to mean anything, as ProtoNet's loss would have.

@@ -11,10 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, out_of_memory
 from fsl_fast.files import atomic
 
 FORMAT = 1
+LONGEST_HEADER = 100_000_000  # bytes; the limit of safetensors
 
 
 def write(path: Path, kind: str, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -36,10 +37,20 @@ def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 raise InputError(f"{path} is a {metadata.get('kind')}, but a {kind} is needed here.")
             return json.loads(metadata["fsl_fast"]), {name: file.get_tensor(name) for name in file.offset_keys()}
     except (SafetensorError, OSError, json.JSONDecodeError) as error:
+        if out_of_memory(error):
+            raise
         raise InputError(
             f"{path} is not a whole fsl_fast {kind} ({error}). "
             "If it holds LibFewShot weights, convert it with `fsl-fast import-weights`."
         ) from error
+
+
+def has_kind(path: Path, kind: str) -> bool:
+    """Whether `write` made the file, as that kind. Its start tells, so one that was cut short is still known."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(min(length, LONGEST_HEADER))
+    return b'"fsl_fast":' in header and f'"kind":"{kind}"'.encode() in header
 
 
 def check_format(path: Path, found: object, known: int) -> None:

@@ -131,3 +131,18 @@ def test_a_new_network_can_be_saved_by_safetensors_as_it_is(name):
 def test_a_hiera_gives_the_maps_of_its_stages():
     network = backbones.create("timm/hiera_tiny_224", pretrained=False)
     assert network.shapes([MAP, Feature("map", depth=0.5)], 224) == [(7, 7, 768), (28, 28, 192)]
+
+
+@pytest.mark.parametrize(
+    "exhaust",
+    [
+        lambda *_, **__: torch.empty(2**58),  # more than any machine's address space
+        mock.Mock(side_effect=torch.OutOfMemoryError("of a GPU")),
+    ],
+)
+def test_running_out_of_memory_is_not_blamed_on_the_size_or_the_connection(exhaust):
+    network = create("conv64f")
+    with mock.patch.object(network, "run", exhaust), pytest.raises(RuntimeError, match=r"allocate|of a GPU"):
+        network.shapes([VECTOR], 84)
+    with mock.patch.object(timm, "create_model", exhaust), pytest.raises(RuntimeError, match=r"allocate|of a GPU"):
+        backbones.create("timm/test_vit")
