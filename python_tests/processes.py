@@ -2,6 +2,9 @@
 
 import multiprocessing
 import os
+import pkgutil
+import resource
+import signal
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -10,12 +13,13 @@ from pathlib import Path
 import torch
 from torch.distributed import TCPStore
 
-from fsl_fast import cli, distributed
+from fsl_fast import cli, distributed, runtime
 from fsl_fast.store.checkpoints import BEST, LAST, read_checkpoint
 from fsl_fast.store.runs import read_curves
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["fsl_fast.jobs.study", "torch._dynamo", "torch.utils.tensorboard", __name__])
+_JOBS = ["fsl_fast.jobs.study", "fsl_fast.jobs.classifier"]
+_CONTEXT.set_forkserver_preload([*_JOBS, "torch._dynamo", "torch.utils.tensorboard", __name__])
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -82,7 +86,11 @@ def together(work, *arguments, status=0, **options):
 
 
 def before_call(owner, name, number, action, rank=None):
-    """A preparation: do `action` just before that call of the function, counting from 1."""
+    """A preparation: do `action` just before that call of the function, counting from 1.
+
+    A module cannot be sent to another process, so `owner` may be the name of one.
+    """
+    owner = pkgutil.resolve_name(owner) if isinstance(owner, str) else owner
     plain, calls = getattr(owner, name), []
 
     def counted(*arguments, **options):
@@ -92,6 +100,47 @@ def before_call(owner, name, number, action, rank=None):
         return plain(*arguments, **options)
 
     setattr(owner, name, counted)
+
+
+def send(*numbers):
+    for number in numbers:
+        signal.raise_signal(number)
+
+
+def handle_ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in a shell's background starts by ignoring it
+
+
+def fill_disk(room):
+    """Writes past this many bytes of any file are cut short and then fail, as on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+
+def send_to(stream, place):
+    if place == "full":
+        os.dup2(os.open("/dev/full", os.O_WRONLY), stream)
+    else:
+        reader, writer = os.pipe()
+        os.dup2(writer, stream)
+        os.close(reader)
+
+
+def leave_memory(megabytes):
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + megabytes * 2**20,) * 2)
+
+
+def at_image(number, action):
+    """A preparation: `action` as the image of that number is labelled."""
+    judge = runtime.Classifier.judge
+
+    def interrupted(self, images):
+        for count, outcome in enumerate(judge(self, images), 1):
+            if count == number:
+                action()
+            yield outcome
+
+    runtime.Classifier.judge = interrupted
 
 
 def training(data, out, more=""):

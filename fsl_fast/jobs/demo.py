@@ -11,8 +11,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from sklearn.datasets import load_digits
 
-from fsl_fast.files import PathLike
+from fsl_fast.errors import InputError
+from fsl_fast.files import PathLike, atomic
+from fsl_fast.image_files import images_under
 from fsl_fast.jobs.evaluation import evaluate
+from fsl_fast.jobs.outputs import output_folder
 from fsl_fast.jobs.training import train
 from fsl_fast.progress import note
 from fsl_fast.store.results import Row
@@ -35,10 +38,9 @@ def demo(out: PathLike | None = None, *, device: str | None = None) -> list[Row]
     if out is None:
         with tempfile.TemporaryDirectory() as scratch:
             return demo(scratch, device=device)
-    folder = Path(out).expanduser()
+    folder = output_folder(out)
     note("Source: letters from matplotlib's fonts. Target: scikit-learn's handwritten digits.")
-    draw_letters(folder / "letters")
-    write_digits(folder / "digits")
+    _save({folder / "letters": draw_letters(), folder / "digits": digit_images()})
     names = {
         str(train(folder / "letters", folder / name, resume=True, device=device, **SHARED, **settings)): name
         for name, settings in RUNS.items()
@@ -47,10 +49,11 @@ def demo(out: PathLike | None = None, *, device: str | None = None) -> list[Row]
     return [{**row, "model": names[row["model"]]} for row in rows]
 
 
-def draw_letters(folder: Path) -> None:
+def draw_letters() -> dict[Path, Image.Image]:
+    """Each image, by its path within the set."""
     shelf = Path(matplotlib.get_data_path(), "fonts", "ttf")
     fonts = [ImageFont.truetype(path, 48) for pattern in FONTS for path in sorted(shelf.glob(pattern))]
-    chance = np.random.default_rng(0)
+    chance, images = np.random.default_rng(0), {}
     for letter in LETTERS:
         # Some file systems take "a" and "A" for one name.
         name = f"capital-{letter}" if letter.isupper() else f"small-{letter}"
@@ -63,16 +66,28 @@ def draw_letters(folder: Path) -> None:
             glyph = page.crop(page.getbbox()).resize((width, SIZE), Image.Resampling.BILINEAR)
             image = Image.new("L", (SIZE, SIZE))
             image.paste(glyph, ((SIZE - width) // 2, 0))
-            _save(image, folder / name / f"{number}.png")
+            images[Path(name, f"{number}.png")] = image
+    return images
 
 
-def write_digits(folder: Path) -> None:
+def digit_images() -> dict[Path, Image.Image]:
     digits = load_digits()
-    for number, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
-        _save(Image.fromarray((ink * 255 / 16).astype(np.uint8)), folder / str(digit) / f"{number}.png")
+    return {
+        Path(str(digit), f"{number}.png"): Image.fromarray((ink * 255 / 16).astype(np.uint8))
+        for number, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True))
+    }
 
 
-def _save(image: Image.Image, path: Path) -> None:
-    if not path.exists():  # a file that is there already may be the user's
-        path.parent.mkdir(parents=True, exist_ok=True)
-        image.save(path)
+def _save(sets: dict[Path, dict[Path, Image.Image]]) -> None:
+    """Only what each folder lacks. One that holds other images is the user's, and the demo's must not mix with them."""
+    for folder, images in sets.items():
+        for found in images_under(folder) if folder.is_dir() else []:
+            if Path(found).relative_to(folder) not in images:
+                raise InputError(
+                    f"{found} is not the demo's, which needs that folder for its own: choose another --out."
+                )
+    for folder, images in sets.items():
+        for name, image in images.items():
+            if not (folder / name).exists():
+                with atomic(folder / name, sync=False) as partial:  # there are thousands
+                    image.save(partial, "PNG")

@@ -1,4 +1,4 @@
-"""The file that a job will write."""
+"""The file or folder that a job will write, checked before any long work."""
 
 from __future__ import annotations
 
@@ -13,23 +13,41 @@ from fsl_fast.files import PathLike
 
 
 def output_file(out: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ()) -> Path:
-    """`out`, once it is seen, before any long work, that it may be written and can be.
+    """`out`, once it is seen that it may be written and can be.
 
     It may not be one of the job's `inputs`, under any of its names, even with `overwrite`.
     """
     path = Path(out).expanduser()
     try:
-        if path.exists():
-            _refuse_an_input(path, inputs)
+        if os.path.lexists(path):
+            refuse_an_input(path, inputs)
             if not (overwrite and path.is_file()):
                 raise InputError(f"{path} exists: choose another --out, or pass --overwrite to replace a file.")
-        tempfile.TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())).close()
+        _try_to_write(path.absolute())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
     return path
 
 
-def _refuse_an_input(path: Path, inputs: Iterable[PathLike]) -> None:
+def output_folder(out: PathLike) -> Path:
+    """`out`, once it is seen that it is a folder that can be written to, or that it can be made."""
+    folder = Path(out).expanduser()
+    try:
+        _try_to_write(folder.absolute() / "file")
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
+    return folder
+
+
+def _try_to_write(path: Path) -> None:
+    """In the nearest of its folders that exists. Raises OSError, also for a loop of links or a name too long."""
+    with suppress(FileNotFoundError):
+        path.stat()
+    tempfile.TemporaryFile(dir=next(folder for folder in path.parents if os.path.lexists(folder))).close()
+
+
+def refuse_an_input(path: Path, inputs: Iterable[PathLike]) -> None:
+    """`path` exists, and is about to be replaced."""
     status = path.stat()
     for given in inputs:
         with suppress(OSError):  # a missing input is named where it is read

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from fsl_fast.progress import bar, note
 from fsl_fast.store import tensor_file
 from fsl_fast.store.checkpoints import BEST, LAST, Model, fill, save_model
 from fsl_fast.store.results import mean_and_interval
-from fsl_fast.store.runs import Curves
+from fsl_fast.store.runs import REPLACEMENT, Curves, finish_replacement
 
 STEPS_BETWEEN_POINTS = 20
 SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -55,6 +54,7 @@ class Trainer:
         self.progress = Progress()
         self.processes = [distributed.size()]  # each number of them that has trained this run
         self.curves: Curves | None = None
+        self.replacing = False  # the folder still holds another run
 
         if isinstance(recipe, EpisodicRecipe):
             self.draw_episodes(0)  # refuses a source that is too small
@@ -148,22 +148,39 @@ class Trainer:
             scoring.run_trials(self.model, self.validation, [trial], self.validation_adapter)
         return mean_and_interval(trial.accuracies())
 
-    def run(self, folder: Path) -> None:
-        progress = self.progress
+    def run(self, folder: Path, replacing: bool = False) -> None:
+        """When `replacing` the run in `folder`, it leaves that as it is until its own first steps are saved."""
+        progress, self.replacing = self.progress, replacing and distributed.leads()
         distributed.require_same("images or settings", (self.model.training, progress))
         distributed.copy_from_leader(self.method.state_dict().values())  # other hardware may round a start otherwise
         self.method.train()
-        if progress.step == 0:
+        if progress.step == 0 and not replacing:
             self.save(folder / LAST)
-        with ExitStack() as stack:
-            if distributed.leads():
-                self.curves = stack.enter_context(closing(Curves(folder, progress.step, progress.validating)))
-            advance = stack.enter_context(bar(f"Training {folder}", self.total, progress.step))
-            while progress.validating or progress.step < self.total:
-                if progress.validating:
-                    self.end_validation(folder, *self.validate())
-                else:
-                    self.run_steps(folder, advance)
+        try:
+            self.open_curves(folder / REPLACEMENT if replacing else folder)
+            if replacing and self.total == 0:
+                self.save_last(folder)
+            with bar(f"Training {folder}", self.total, progress.step) as advance:
+                while progress.validating or progress.step < self.total:
+                    if progress.validating:
+                        self.end_validation(folder, *self.validate())
+                    else:
+                        self.run_steps(folder, advance)
+        finally:
+            self.close_curves()
+            if self.replacing:
+                if not (folder / REPLACEMENT / LAST).exists():
+                    note(f"The new run saved nothing, so {folder} still holds the old one.")
+                finish_replacement(folder)
+
+    def open_curves(self, folder: Path) -> None:
+        if distributed.leads():
+            self.curves = Curves(folder, self.progress.step, self.progress.validating)
+
+    def close_curves(self) -> None:
+        if self.curves:
+            self.curves.close()
+        self.curves = None
 
     def run_steps(self, folder: Path, advance: Callable[..., None]) -> None:
         """To the end of the epoch, or of the step during which any process is told to stop. Then all is saved."""
@@ -183,11 +200,11 @@ class Trainer:
                 if epoch_ends or stops:
                     break
                 if time.monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
-                    self.save(folder / LAST)
+                    self.save_last(folder)
                     saved = time.monotonic()
             # Saved before validation, which may take longer than a cluster waits for a job to stop.
             progress.validating = epoch_ends and self.validation_tasks is not None
-            self.save(folder / LAST)
+            self.save_last(folder)
             distributed.wait()
             signals += stops
             if signals:
@@ -212,6 +229,14 @@ class Trainer:
     def plot(self, **values: float) -> None:
         if self.curves:
             self.curves.add(self.progress.step, **values)
+
+    def save_last(self, folder: Path) -> None:
+        self.save((folder / REPLACEMENT if self.replacing else folder) / LAST)
+        if self.replacing:
+            self.close_curves()
+            finish_replacement(folder)
+            self.replacing = False
+            self.open_curves(folder)
 
     def save(self, path: Path, resumable: bool = True) -> None:
         if not distributed.leads():

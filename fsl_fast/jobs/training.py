@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import tomllib
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,19 +17,21 @@ from fsl_fast.errors import InputError, listing, look_up, unknown
 from fsl_fast.files import PathLike
 from fsl_fast.images import Preprocessing
 from fsl_fast.jobs.devices import choose_device
+from fsl_fast.jobs.outputs import output_folder, refuse_an_input
 from fsl_fast.jobs.trainer import Trainer, restore_method
-from fsl_fast.methods import METHODS, PROJECTORS, EpisodicRecipe, Method, Recipe
-from fsl_fast.options import complete, parse_spec
+from fsl_fast.methods import METHODS, PROJECTORS, EpisodicRecipe, Method, Recipe, settings_of_run
+from fsl_fast.options import checked, complete, parse_spec
 from fsl_fast.parts import seeded
 from fsl_fast.progress import note
 from fsl_fast.store import runs
-from fsl_fast.store.checkpoints import LAST, Model, fill, read_checkpoint
+from fsl_fast.store.checkpoints import BEST, LAST, Model, fill, model_files, read_checkpoint
 from fsl_fast.store.folders import claim
 
 Settings = dict[str, Any]
 
 DEFAULT_METHOD = "rfs"
 BEYOND_RECIPE = ("method", "backbone", "init", "teacher")
+OPTIONS = ("data", "out", "config", "resume", "overwrite", "classes", "bit_depth", "skip_unreadable", "device")
 LENGTH = ("epochs", "steps")  # the settings that a resumed run may change
 SHARED_WITH_PRETRAINING = (*LENGTH, "seed", "projector", "image_size", "test_resize", "augmentation", "normalisation")
 FEWEST_VALIDATION_EPISODES = 20
@@ -52,18 +55,35 @@ def train(
     `settings` are `method`, `backbone`, `init`, `teacher`, and any field of the method's recipe, such as `projector`,
     `epochs` or `lr`. They override those of the TOML file `config`. With `resume`, the run's own are the defaults.
     """
-    folder, where = Path(out).expanduser(), choose_device(device)
+    folder, where = distributed.by_leader(lambda: output_folder(out)), choose_device(device)
+    bit_depth = checked("bit_depth", bit_depth, int | None)
     given = {**_read_config(config), **{name: value for name, value in settings.items() if value is not None}}
     given |= {name: str(given[name]) for name in BEYOND_RECIPE if name in given}
     if resume and overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it: pass only one.")
-    if not overwrite and not (resume and (folder / LAST).exists()):
-        _refuse_to_replace(folder)
-    if not (resume and runs.holds_run(folder)):
-        make_recipe(given)  # a wrong name is refused before the images are read
+    inputs = [file for role in ("init", "teacher") if role in given for file in model_files(given[role])]
+    if not distributed.by_leader(lambda: _check_folder(folder, resume, overwrite, inputs)):
+        recipe = make_recipe(given)[1]  # a wrong name or size is refused before the images are read
+        if "image_size" in given:
+            recipe.preprocessing()
     source, validation = open_source(data, classes=classes, bit_depth=bit_depth, skip_unreadable=skip_unreadable)
     _train(given, source, validation, folder, where, resume, overwrite)
     return folder
+
+
+def _check_folder(folder: Path, resume: bool, overwrite: bool, inputs: list[Path]) -> bool:
+    """Whether there is a run to continue. If not, what a new run would replace must be ours, and ours to lose."""
+    if os.path.lexists(folder / runs.REPLACEMENT):  # left by a job that was killed
+        with claim(folder):
+            runs.finish_replacement(folder)
+    if resume and (folder / LAST).exists():
+        return True
+    runs.refuse_foreign_files(folder)
+    for checkpoint in filter(Path.exists, (folder / BEST, folder / LAST)):
+        refuse_an_input(checkpoint, inputs)
+    if not overwrite:
+        _refuse_to_replace(folder)
+    return False
 
 
 def _refuse_to_replace(folder: Path) -> None:
@@ -74,12 +94,18 @@ def _refuse_to_replace(folder: Path) -> None:
 
 def _read_config(config: PathLike | None) -> Settings:
     try:
-        content = {} if config is None else tomllib.loads(Path(config).read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        content = {} if config is None else tomllib.loads(Path(config).expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {config} as TOML in UTF-8: {error}") from error
     if config is not None and not content:
         raise InputError(f"{config} holds no settings: fill it in, or leave out --config for the defaults.")
-    return {name.replace("-", "_"): value for name, value in content.items()}
+    settings = {name.replace("-", "_"): value for name, value in content.items()}
+    for name in filter(settings.__contains__, OPTIONS):
+        raise InputError(
+            f"{name} is an option of `train`, not a setting: take it out of {config}, "
+            f"and pass --{name.replace('_', '-')}."
+        )
+    return settings
 
 
 def _train(
@@ -99,21 +125,22 @@ def _train(
             if not overwrite:  # another job may have made a run here while the images were being read
                 distributed.by_leader(lambda: _refuse_to_replace(folder))
             if trainer.recipe.pretrain and not trainer.model.backbone.pretrained:
-                given = {**given, "init": str(_pretrain(trainer, folder / runs.PRETRAINING, resume))}
+                given = {**given, "init": str(_pretrain(trainer, folder / runs.PRETRAINING, resume, overwrite))}
                 trainer = _fresh(given, source, validation, folder, device)
-            distributed.by_leader(lambda: runs.clear_run(folder))
-        trainer.run(folder)
+        trainer.run(folder, replacing=not resuming and distributed.by_leader(lambda: runs.holds_run(folder)))
     progress = trainer.progress
     if progress.best_accuracy is not None:
         note(f"{folder}: the best checkpoint is from step {progress.best_step}, at {progress.best_accuracy:.2f}%.")
 
 
-def _pretrain(trainer: Trainer, folder: Path, resume: bool) -> Path:
+def _pretrain(trainer: Trainer, folder: Path, resume: bool, overwrite: bool) -> Path:
     """A Baseline on the same backbone and images, for as many epochs or steps."""
     assert trainer.model.training
     settings = trainer.model.training["settings"]
     shared = {name: settings[name] for name in ("backbone", *SHARED_WITH_PRETRAINING) if settings[name] is not None}
-    _train({**shared, "method": "baseline"}, trainer.source, None, folder, trainer.device, resume, overwrite=True)
+    inputs = model_files(settings["teacher"]) if settings["teacher"] else []
+    distributed.by_leader(lambda: _check_folder(output_folder(folder), resume, overwrite, inputs))
+    _train({**shared, "method": "baseline"}, trainer.source, None, folder, trainer.device, resume, overwrite)
     return folder
 
 
@@ -133,7 +160,7 @@ def _fit_to_processes(recipe: Recipe, given: Settings) -> Recipe:
     """Processes take equal shares of a step, which grows if it must and the user has not set it."""
     name, processes = "episodes_per_step" if isinstance(recipe, EpisodicRecipe) else "batch", distributed.size()
     whole = getattr(recipe, name)
-    changes: Settings = {name: math.ceil(whole / processes) * processes}
+    changes: Settings = {name: whole + -whole % processes}
     if changes[name] != whole:
         if name in given:
             raise InputError(f"{processes} processes cannot share {name} = {whole} equally: change one of the two.")
@@ -193,7 +220,7 @@ def _resumed(
 ) -> Trainer:
     model, tensors = read_checkpoint(folder / LAST)
     training = _training_of(model, folder)
-    stored = training["settings"]
+    stored = settings_of_run(training)
     dropped = LENGTH if given.keys() & LENGTH else ()
     settings = {**{name: value for name, value in stored.items() if name not in dropped}, **given}
     same_method = settings["method"] == stored["method"]
@@ -239,7 +266,7 @@ def _load_teacher(run: str, preprocessing: Preprocessing, source: ImageSet) -> M
     training = _training_of(model, run)
     if training["data"]["classes"] != list(source.classes) or model.preprocessing != preprocessing:
         raise InputError(f"The teacher {run} must have been trained on the same classes, image size and normalisation.")
-    kind, recipe = make_recipe(training["settings"])
+    kind, recipe = make_recipe(settings_of_run(training))
     teacher = kind(model.backbone, recipe, len(source.classes))
     restore_method(teacher, tensors)
     return teacher

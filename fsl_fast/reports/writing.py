@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fsl_fast.files import atomic
+from fsl_fast.files import atomic, writing
 from fsl_fast.progress import note
 from fsl_fast.reports import comparisons
 from fsl_fast.reports.mistakes import Cell, mistakes_section
@@ -43,16 +44,23 @@ def write_reports(
 def write_tables(folder: Path, stem: str, title: str, sheets: Sequence[Sheet], sections: Sequence[str]) -> None:
     forms = {"html": as_page(title, sheets, sections), "md": as_markdown(title, sheets), "tex": as_latex(sheets)}
     for suffix, content in forms.items():
-        write_own(folder / f"{stem}.{suffix}", content.encode(), MARK.encode())
+        start = content[: content.index(MARK) + len(MARK)]
+        write_own(folder / f"{stem}.{suffix}", content.encode(), start.encode(), at_start=True)
 
 
 def write_csv(path: Path, columns: Sequence[str], records: Sequence[Mapping[str, object]]) -> None:
-    write_own(path, as_csv(columns, records).encode(errors="surrogateescape"), ",".join(columns[:5]).encode())
+    content = as_csv(columns, records).encode(errors="surrogateescape")
+    write_own(path, content, ",".join(columns[:5]).encode(), at_start=True)
 
 
-def write_own(path: Path, content: bytes, mark: bytes) -> None:
-    """A file of that name without `mark` is the user's, and is left alone."""
-    if path.exists() and not (path.is_file() and mark in path.read_bytes()):
+def write_own(path: Path, content: bytes, mark: bytes, *, at_start: bool = False) -> None:
+    """A file of that name without `mark` is the user's, and is left alone.
+
+    Text needs its mark `at_start`, since a user's own notes may have a report pasted into them.
+    """
+    with writing(path):
+        found = path.read_bytes() if path.is_file() else b""
+    if os.path.lexists(path) and not (found.startswith(mark) if at_start else mark in found):
         note(f"{path} was not written by fsl_fast, so it is kept, and that part of the report is not written.")
         return
     with atomic(path) as partial:

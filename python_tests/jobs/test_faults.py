@@ -22,7 +22,17 @@ from fsl_fast.store.checkpoints import LAST, load_model
 from fsl_fast.store.results import Journal, read_rows
 from python_tests import processes
 from python_tests.data.samples import tree
-from python_tests.processes import Process, assert_same_run, before_call, command, predictions, run
+from python_tests.processes import (
+    Process,
+    assert_same_run,
+    before_call,
+    command,
+    fill_disk,
+    handle_ctrl_c,
+    predictions,
+    run,
+    send,
+)
 
 TUNED = "--adapter finetune:epochs=2 --head tuned --head prototype"
 
@@ -85,15 +95,6 @@ def test_killed_at_random_moments_and_resumed(verb, kills, stripes, small_run, t
             assert figures(found) == figures(wanted)
 
 
-def send(*numbers):
-    for number in numbers:
-        signal.raise_signal(number)
-
-
-def handle_ctrl_c():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in a shell's background starts by ignoring it
-
-
 @pytest.mark.parametrize(
     ("function", "call", "signals", "status", "saved"),
     [
@@ -130,11 +131,6 @@ def test_a_study_stopped_in_a_runs_last_validation_goes_back_to_it(stripes, tmp_
     run(words)
     for folder in (tmp_path / "whole" / "runs").iterdir():
         assert_same_run(tmp_path / "broken" / "runs" / folder.name, folder)
-
-
-def fill_disk(room):
-    """Writes past this many bytes of any file are cut short and then fail, as on a full disk."""
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
 
 def obey_permissions():

@@ -98,7 +98,10 @@ def test_options_override_the_file_which_overrides_the_recipe(stripes, tmp_path)
     assert load_model(run).backbone.options == {"slope": 0.2, "pools": 3, "dropout": 0.0}
 
 
-@pytest.mark.parametrize(("text", "message"), [("", "no settings"), ("epoch = 3", "Did you mean 'epochs'")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "no settings"), ("epoch = 3", "Did you mean 'epochs'"), ("bit_depth = 12", "pass --bit-depth")],
+)
 def test_a_file_that_would_change_nothing_is_refused(text, message, stripes, tmp_path):
     (tmp_path / "recipe.toml").write_text(text)
     with pytest.raises(InputError, match=message):
@@ -158,6 +161,9 @@ def test_divergence_stops_the_run_and_keeps_good_weights(train_small, tmp_path):
         ({"val_way": 7}, "val_episodes=0"),
         ({"shot": 20}, "need 23 images a class"),
         ({"image_size": 8}, "cannot take 8 px"),
+        ({"image_size": 20_000}, "over the limit"),
+        ({"seed": 10**22}, "seed must be at most"),
+        ({"bit_depth": "deep"}, "bit_depth must be a whole number"),
         ({"device": "gpu"}, "device 'gpu' cannot be used"),
     ],
 )
@@ -165,3 +171,9 @@ def test_mistakes_are_refused_before_anything_is_written(changes, message, train
     with pytest.raises(InputError, match=message):
         train_small(tmp_path / "run", **changes)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("backbone", ["conv64f", "timm/vit_tiny_patch16_224"])
+def test_a_huge_size_is_refused_before_the_images_are_looked_for(backbone, tmp_path):
+    with pytest.raises(InputError, match="20,000 px is over the limit"):
+        fsl_fast.train(tmp_path / "nothing", tmp_path / "run", backbone=backbone, image_size=20_000)
