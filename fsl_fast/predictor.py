@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,18 @@ class Predictions:
     novelty: np.ndarray  # [images]: the distance to the nearest support image, where 1 is the limit of the usual
     unreadable: list[str]  # "file: what is wrong with it"
 
+    @classmethod
+    def joined(cls, parts: Iterable[Predictions]) -> Predictions:
+        """Of one part or more."""
+        parts = list(parts)
+        return cls(
+            parts[0].classes,
+            [path for part in parts for path in part.paths],
+            np.concatenate([part.probabilities for part in parts]),
+            np.concatenate([part.novelty for part in parts]),
+            [fault for part in parts for fault in part.unreadable],
+        )
+
     @property
     def labels(self) -> np.ndarray:
         return self.classes[self.probabilities.argmax(1)]
@@ -36,11 +49,15 @@ class Predictions:
         return self.novelty > 1
 
     def raise_for_unreadable(self) -> None:
-        if self.unreadable:
-            raise InputError(
-                f"{len(self.unreadable)} of the {len(self.unreadable) + len(self.paths)} images cannot be read, "
-                f"and have no label. Mend or remove them:{listing(self.unreadable)}"
-            )
+        raise_for_unreadable(self.unreadable, len(self.paths))
+
+
+def raise_for_unreadable(unreadable: Sequence[str], labelled: int) -> None:
+    if unreadable:
+        raise InputError(
+            f"{len(unreadable)} of the {len(unreadable) + labelled} images cannot be read, "
+            f"and have no label. Mend or remove them:{listing(unreadable)}"
+        )
 
 
 class Predictor:
@@ -71,9 +88,16 @@ class Predictor:
         return predictions
 
     def assess_readable(self, sources: Sequence[Source], advance: Callable[[], None] = lambda: None) -> Predictions:
-        """Goes on past what cannot be read. Only a few images are held at a time."""
+        """Goes on past what cannot be read."""
         check_sources(sources, self.bit_depth)
-        paths: list[str] = []
+        return Predictions.joined(self.assess_batches(sources, advance))
+
+    def assess_batches(self, sources: Sequence[Source], advance: Callable[[], None]) -> Iterator[Predictions]:
+        """Each batch as soon as it is labelled, then a part that only lists what could not be read.
+
+        Only a few images are held at a time.
+        """
+        waiting: deque[str] = deque()  # the paths of the images that `judge` has taken, and not yet answered for
         unreadable: list[str] = []
 
         def read(source: Source) -> np.ndarray | str:
@@ -90,10 +114,10 @@ class Predictor:
                     if isinstance(outcome, str):
                         unreadable.append(outcome)
                     else:
-                        paths.append(source.name)
+                        waiting.append(source.name)
                         yield outcome
 
         with ThreadPoolExecutor(DECODED_AT_ONCE) as pool:
-            batches = [*self.judge(readable(pool)), (np.empty((0, len(self.classes_))), np.empty(0))]
-        probabilities, novelty = map(np.concatenate, zip(*batches, strict=True))
-        return Predictions(self.classes_, paths, probabilities, novelty, unreadable)
+            for probabilities, novelty in self.judge(readable(pool)):
+                yield Predictions(self.classes_, [waiting.popleft() for _ in novelty], probabilities, novelty, [])
+        yield Predictions(self.classes_, [], np.empty((0, len(self.classes_))), np.empty(0), unreadable)

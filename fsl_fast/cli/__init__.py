@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import signal
@@ -9,24 +10,59 @@ import sys
 from contextlib import ExitStack, redirect_stdout
 
 from fsl_fast.cli import studies  # noqa: F401 (it adds its verbs to the app)
+from fsl_fast.cli.streams import guarded
 from fsl_fast.cli.verbs import app
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, out_of_memory
 
 SHARED_VERBS = ("train", "eval", "study")
+BAD_PATH = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EACCES)
+LESS_MEMORY = {
+    "train": "Lower --image-size, or the images of a step (--set batch, or episodes_per_step, way, shot and query)",
+    "eval": "Lower --image-size, --episodes, --way, --shot or --query, or use fewer --views",
+    "analyze": "Lower --image-size, --episodes, --way, --shot or --query",
+    "study": "Lower --image-size, --episodes, or the images of a step (--set batch or episodes_per_step)",
+    "fit": "Lower --image-size, or use fewer images or a smaller --model",
+    "predict": "Scale very large images down, pass fewer at once with --transductive, or fit at a lower --image-size",
+    "export": "Use a lower --image-size, or fewer --images",
+}
 
 
 def main() -> None:
     # Before torch is imported. Large tensors then take huge pages, where each 4 kB of a new one costs a page fault.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, as Ctrl-C does
-    try:
-        with ExitStack() as stack:
-            if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1":
-                _join(stack)
-            app(prog_name="fsl-fast")
-    except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+    with guarded():
+        try:
+            with ExitStack() as stack:
+                if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1":
+                    _join(stack)
+                app(prog_name="fsl-fast")
+        except Exception as error:
+            if (message := _message(error)) is None:
+                raise
+            print(f"Error: {message}", file=sys.stderr)
+            sys.exit(2)
+
+
+def _message(error: Exception) -> str | None:
+    """The cause and the fix, if the user can mend it. A fault of the program keeps its traceback."""
+    if out_of_memory(error):
+        return _memory_message(error)
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename and error.errno in BAD_PATH:
+        return f"{error.filename}: {error.strerror}. Mend that path, or pass another."
+    return None
+
+
+def _memory_message(error: BaseException) -> str:
+    while isinstance(error, InputError) and error.__cause__:  # it has blamed something else
+        error = error.__cause__
+    on_gpu = "CUDA" in str(error) or "_STATUS_ALLOC_FAILED" in str(error)
+    advice = LESS_MEMORY.get(sys.argv[1], "Close other programs")
+    if on_gpu:
+        return f"Out of GPU memory. {advice}; or choose another --device."
+    return f"Out of memory. {advice}; or give the job more memory."
 
 
 def _join(stack: ExitStack) -> None:

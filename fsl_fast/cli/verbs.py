@@ -1,6 +1,5 @@
 """The verbs and their options. Jobs are imported only when run, so that `--help` is quick."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +7,8 @@ import typer
 from typer import Argument, Option
 
 import fsl_fast
-from fsl_fast.options import parse_pairs
+from fsl_fast.errors import InputError
+from fsl_fast.options import checked, parse_pairs
 
 app = typer.Typer(
     help="Cross-domain few-shot image classification.",
@@ -98,15 +98,10 @@ def predict(
     device: Device = None,
 ) -> None:
     """Label new images. Those that cannot be read are named once the others are labelled, with exit status 2."""
-    predictions = fsl_fast.predict(**locals())
-    from fsl_fast.progress import note
-    from fsl_fast.reports.predictions import as_csv, summary
+    options = dict(locals())
+    from fsl_fast.jobs.prediction import print_predictions
 
-    if out is None:
-        sys.stdout.buffer.write(as_csv(predictions))
-        sys.stdout.flush()
-    note(summary(predictions))
-    predictions.raise_for_unreadable()
+    print_predictions(**options)
 
 
 @app.command()
@@ -158,8 +153,12 @@ def train(
     device: Device = None,
 ) -> None:
     """Train a backbone on a source. What is not set follows the method's published recipe."""
-    options = {name: value for name, value in locals().items() if value is not None}
-    settings = parse_pairs(options.pop("changes", []))
+    options = {name: value for name, value in locals().items() if value is not None and value is not False}
+    settings: dict[str, Any] = parse_pairs(options.pop("changes", []))
+    for name in settings.keys() & {"data", "out"}:
+        raise InputError(f"--{name} is given already: leave out --set {name}={settings[name]}.")
+    for name in settings.keys() & {"resume", "overwrite", "skip_unreadable"}:
+        settings[name] = checked(name, settings[name], bool)
     fsl_fast.train(**{**settings, **options})
 
 

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import hashlib
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from fsl_fast import runtime
+from fsl_fast import __version__, runtime
 from fsl_fast.errors import InputError
-from fsl_fast.files import PathLike, atomic
+from fsl_fast.files import PathLike
 from fsl_fast.image_files import find_images
 from fsl_fast.jobs.outputs import output_file
-from fsl_fast.predictor import Predictions, Predictor
-from fsl_fast.progress import bar
-from fsl_fast.reports.predictions import as_csv
-from fsl_fast.sources import Source
+from fsl_fast.jobs.prediction_table import PrintedTable, SavedTable, Table
+from fsl_fast.options import checked
+from fsl_fast.predictor import Predictions, Predictor, raise_for_unreadable
+from fsl_fast.progress import bar, note
+from fsl_fast.reports.predictions import summary
+from fsl_fast.sources import Source, check_sources
 
 
 def predict(
@@ -31,18 +37,79 @@ def predict(
     """Label the images that `paths` name or hold, with a fitted classifier or its ONNX export, and write a CSV `out`.
 
     Images that cannot be read are listed in the result's `unreadable`. `bit_depth` defaults to that of the fit.
+    A call with `out` that was stopped goes on where it was. The earlier images then have the table's decimals.
     """
+    parts: list[Predictions] = []
+    _label(parts.append, None, file, paths, out, transductive, balanced, bit_depth, overwrite, device)
+    return Predictions.joined(parts)
+
+
+def print_predictions(**options: Any) -> None:
+    """`predict` for the command line. It holds no row in memory, and prints the table if there is no `out`."""
+    labelled = unfamiliar = 0
+    unreadable: list[str] = []
+
+    def count(batch: Predictions) -> None:
+        nonlocal labelled, unfamiliar
+        labelled += len(batch.paths)
+        unfamiliar += int(batch.unfamiliar.sum())
+        unreadable.extend(batch.unreadable)
+
+    _label(count, sys.stdout.buffer if options["out"] is None else None, **options)
+    note(summary(labelled, unfamiliar))
+    raise_for_unreadable(unreadable, labelled)
+
+
+def _label(
+    receive: Callable[[Predictions], None],
+    stream: BinaryIO | None,
+    file: PathLike,
+    paths: PathLike | Sequence[PathLike],
+    out: PathLike | None,
+    transductive: bool,
+    balanced: bool,
+    bit_depth: int | None,
+    overwrite: bool,
+    device: str | None,
+) -> None:
     images = find_images(paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths])
-    table = None if out is None else output_file(out, overwrite, [file, *images])
+    saved = None if out is None else output_file(out, overwrite, [file, *images])
     classifier = _load(Path(file).expanduser(), transductive, balanced, device)
     if bit_depth is not None:
-        classifier.bit_depth = bit_depth
-    with bar("Labelling", len(images)) as advance:
-        predictions = classifier.assess_readable([Source(path) for path in images], advance)
-    if table:
-        with atomic(table) as partial:
-            partial.write_bytes(as_csv(predictions))
-    return predictions
+        classifier.bit_depth = checked("bit_depth", bit_depth, int)
+    check_sources(map(Source, images), classifier.bit_depth)
+
+    table = PrintedTable(stream) if stream else Table()
+    if saved:
+        key = _key(Path(file).expanduser(), images, [saved.name, transductive, balanced, classifier.bit_depth])
+        # Transductive labels depend on all the images, so the rest cannot be labelled apart.
+        table = SavedTable(saved, key, classifier.classes_, resume=not transductive)
+    try:
+        done = set()
+        for earlier in table.open(images):
+            done.update(earlier.paths)
+            receive(earlier)
+        title = None if stream and stream.isatty() else "Labelling"  # a bar would be drawn over the rows
+        with bar(title, len(images), len(done)) as advance:
+            for batch in classifier.assess_batches([Source(path) for path in images if path not in done], advance):
+                table.add(batch)
+                receive(batch)
+        table.finish()
+    except BaseException:
+        table.abandon(len(images))
+        raise
+
+
+def _key(file: Path, images: Sequence[str], options: list[object]) -> str:
+    """Changes with the classifier, the options, the list of images, and any image's size or time stamp."""
+    with file.open("rb") as opened:
+        digest = hashlib.file_digest(opened, "sha256")
+    digest.update(ascii([__version__, options]).encode())
+    for path in images:
+        with suppress(OSError):  # it is named when it is read
+            status = Path(path).stat()
+            digest.update(ascii([path, status.st_size, status.st_mtime_ns, status.st_ino]).encode())
+    return digest.hexdigest()[:12]
 
 
 def _load(path: Path, transductive: bool, balanced: bool, device: str | None) -> Predictor:

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import csv
 import io
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from fsl_fast.predictor import Predictions
 
@@ -15,19 +19,35 @@ def not_a_formula(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
 
 
-def as_csv(predictions: Predictions) -> bytes:
-    """UTF-8, but a file name that is not keeps its bytes."""
-    text = io.StringIO()
-    table = csv.writer(text)
-    table.writerow(["path", "label", "probability", "unfamiliar", "novelty", *(f"p({c})" for c in predictions.classes)])
+def header(classes: Iterable[object]) -> list[str]:
+    return ["path", "label", "probability", "unfamiliar", "novelty", *(f"p({name})" for name in classes)]
+
+
+def rows(predictions: Predictions) -> list[list[object]]:
+    table = []
     columns = predictions.labels.tolist(), predictions.probabilities, predictions.unfamiliar, predictions.novelty
     for path, label, chances, unfamiliar, novelty in zip(predictions.paths, *columns, strict=True):
         verdict = [f"{chances.max():.6f}", "yes" if unfamiliar else "no", f"{novelty:.3f}"]
-        table.writerow([not_a_formula(path), not_a_formula(label), *verdict, *(f"{chance:.6f}" for chance in chances)])
+        table.append([not_a_formula(path), not_a_formula(label), *verdict, *(f"{chance:.6f}" for chance in chances)])
+    return table
+
+
+def from_row(row: Sequence[str], path: str, classes: np.ndarray) -> Predictions:
+    """One row of `rows`, to the decimals that it has. ValueError if it was cut short."""
+    if len(row) != len(header(classes)) or len(row[-1]) != len("0.000000"):
+        raise ValueError(f"not a whole row: {row}")
+    _, _, _, unfamiliar, rounded, *chances = row
+    novelty = max(float(rounded), math.nextafter(1, 2)) if unfamiliar == "yes" else float(rounded)
+    return Predictions(classes, [path], np.array([chances], float), np.array([novelty]), [])
+
+
+def as_csv(table: Iterable[Sequence[object]]) -> bytes:
+    """UTF-8, but a file name that is not keeps its bytes."""
+    text = io.StringIO()
+    csv.writer(text).writerows(table)
     return text.getvalue().encode(errors="surrogateescape")
 
 
-def summary(predictions: Predictions) -> str:
-    flagged = int(predictions.unfamiliar.sum())
-    warning = f" {flagged} of them are unlike every class: see the column 'unfamiliar'." if flagged else ""
-    return f"Labelled {len(predictions.paths)} images.{warning}"
+def summary(labelled: int, unfamiliar: int) -> str:
+    warning = f" {unfamiliar} of them are unlike every class: see the column 'unfamiliar'." if unfamiliar else ""
+    return f"Labelled {labelled} images.{warning}"

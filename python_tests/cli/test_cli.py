@@ -2,13 +2,21 @@ import inspect
 import json
 import shutil
 import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 import fsl_fast
 from fsl_fast import cli
 from fsl_fast.cli import verbs
 from fsl_fast.jobs import demo
+from fsl_fast.jobs.trainer import Trainer
+from fsl_fast.store.checkpoints import LAST, load_model
+from python_tests import processes
+from python_tests.processes import leave_memory, send_to
 
 
 @pytest.fixture
@@ -74,3 +82,78 @@ def test_the_help_names_every_choice(text, names):
 
 def test_eval_has_the_options_of_evaluate():
     assert inspect.signature(verbs.evaluate).parameters.keys() == inspect.signature(fsl_fast.evaluate).parameters.keys()
+
+
+def test_set_takes_the_options_of_train_too(run, stripes):
+    line = "train --backbone conv64f --image-size 16 --set batch=8 --set val_episodes=0 --out run {} --data"
+    assert run(line.format("--steps 1 --set bit_depth=12"), stripes)[0] == 0
+    assert "already holds a run" in run(line.format("--set resume=false --set overwrite=false"), stripes)[2]
+    assert run(line.format("--steps 2 --set resume=true"), stripes)[0] == 0
+    assert load_model(Path("run", LAST)).training["progress"]["step"] == 2
+    for change, message in {"resume=maybe": "true or false", "out=x": "leave out", "bit_depth=20": "8 and 16"}.items():
+        status, _, said = run(line.format(f"--overwrite --set {change}"), stripes)
+        assert (status, message in said) == (2, True), said
+
+
+@pytest.fixture(scope="module")
+def words(small_run, stripes, tmp_path_factory):
+    """A command for each verb, but for its --out."""
+    home, data = tmp_path_factory.mktemp("words"), stripes / "test"
+    fsl_fast.fit(data, home / "fitted", model=small_run)
+    (home / "recipe.toml").write_text(processes.STUDY)
+    episodes = ["--data", data, "--query", 2, "--episodes", 2]
+    return {
+        "train": ["train", "--data", stripes, "--backbone", "conv64f", "--image-size", 16, "--steps", 1],
+        "eval": ["eval", small_run, *episodes],
+        "analyze": ["analyze", small_run, "--source", data, *episodes],
+        "study": ["study", home / "recipe.toml", "--data-root", stripes],
+        "fit": ["fit", data, "--model", small_run],
+        "predict": ["predict", home / "fitted", data],
+        "export": ["export", home / "fitted"],
+        "import-weights": ["import-weights", home / "fitted"],
+        "demo": ["demo"],
+    }
+
+
+@pytest.mark.parametrize("out", ["loop", "loop/out", "x" * 300], ids=["loop", "through a loop", "too long"])
+def test_an_out_that_leads_nowhere_is_one_message(out, words, run):
+    Path("loop").symlink_to("back")
+    Path("back").symlink_to("loop")
+    for line in words.values():
+        status, _, message = run("", *line, "--out", out)
+        assert (status, message.count("\n"), out in message) == (2, 1, True), (line, message)
+    assert Path("loop").readlink() == Path("back")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("verb", ["predict", "fit", "eval", "--help"])
+def test_results_that_cannot_be_printed(verb, words, tmp_path):
+    for place, status in {"full": 2, "pipe": 141}.items():
+        line = words.get(verb, [verb]) + (["--out", tmp_path / place] if verb in ("fit", "eval") else [])
+        output = processes.run(line, partial(send_to, 1, place), status=status)
+        assert ("Error: Cannot write to standard output: No space left" in output) == (place == "full")
+        assert "Traceback" not in output
+        assert "Exception ignored" not in output
+        assert (tmp_path / place).exists() == ("--out" in line)
+
+
+def test_a_job_goes_on_when_nobody_reads_its_notes(stripes, tmp_path):
+    processes.run(processes.training(stripes, tmp_path), partial(send_to, 2, "pipe"))
+    assert load_model(tmp_path / LAST).training["progress"]["step"] == 12
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("verb", ["train", "eval", "fit"])
+def test_running_out_of_memory_is_named(verb, words, tmp_path):
+    line = [*words[verb], "--out", tmp_path / "out", "--image-size", 3000, "--device", "cpu"]
+    output = processes.run(line, partial(leave_memory, 1000), status=2)  # a first map takes 2,300 MB
+    assert output.splitlines()[-1].startswith("Error: Out of memory. Lower --image-size")
+    assert "Traceback" not in output
+
+
+def test_running_out_of_gpu_memory_is_named(run, stripes):
+    error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    with mock.patch.object(Trainer, "take_step", side_effect=error):
+        status, _, message = run("", *processes.training(stripes, "run"))
+    assert status == 2
+    assert "Error: Out of GPU memory. Lower --image-size, or the images of a step (--set batch" in message

@@ -1,15 +1,23 @@
 import csv
 import io
 import os
+import shutil
+import signal
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import fsl_fast
-from fsl_fast import InputError
+from fsl_fast import InputError, runtime
+from fsl_fast.jobs.prediction import print_predictions
+from fsl_fast.sources import Source
+from python_tests import processes
 from python_tests.cli.test_cli import run  # noqa: F401
 from python_tests.jobs.classifier_cases import copy_some, untrained
+from python_tests.processes import at_image, fill_disk, handle_ctrl_c, send
 
 # ruff: noqa: F811 (a test's `run` is the fixture)
 NAMES = ["+plus", "-minus", "=1+1", "@at", 'cat, "é" 猫']
@@ -121,3 +129,68 @@ def test_mistakes(fitted, file, folder, tmp_path):
             fsl_fast.predict(*arguments)
     with pytest.raises(InputError, match="scores each image alone"):
         fsl_fast.predict(fitted.with_suffix(".onnx"), folder, transductive=True)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_stopped_job_keeps_its_rows_and_goes_on(number, status, run, fitted, folder, tmp_path, monkeypatch):
+    onnx, out = fitted.with_suffix(".onnx"), tmp_path / "labels.csv"
+    whole = run("predict", onnx, folder)[1]
+    out.write_text("the older table")
+    words = ["predict", onnx, folder, "--out", out, "--overwrite"]
+    output = processes.run(words, handle_ctrl_c, partial(at_image, 8, partial(send, number)), status=status)
+    (kept,) = tmp_path.glob("labels.partial-*.csv")
+    assert rows_of(kept.read_text()) == rows_of(whole)[:7]
+    assert out.read_text() == "the older table"
+    assert status == -9 or f"7 of the 20 images are labelled in {kept}. Run the same command again" in output
+
+    os.truncate(kept, kept.stat().st_size - 4)  # within the last number of the seventh row
+    read, plain = [], Source.read
+    monkeypatch.setattr(Source, "read", lambda source, depth: read.append(source) or plain(source, depth))
+    status, _, notes = run("", *words)
+    assert (status, len(read)) == (0, 14)
+    assert "Labelled 20 images" in notes
+    assert out.read_bytes().decode() == whole
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_kept_rows_serve_only_the_same_images(fitted, folder, tmp_path):
+    onnx, images, out = fitted.with_suffix(".onnx"), shutil.copytree(folder, tmp_path / "images"), tmp_path / "x.csv"
+    stop = partial(at_image, 8, partial(send, signal.SIGKILL))
+    for changed in False, True:
+        processes.run(["predict", onnx, images, "--out", out, "--overwrite"], stop, status=-9)
+        if changed:
+            first, *_, last = sorted(images.glob("*/*"))
+            shutil.copy(last, first)
+        found, wanted = fsl_fast.predict(onnx, images, out, overwrite=True), fsl_fast.predict(onnx, images)
+        assert (found.paths, found.unfamiliar.tolist()) == (wanted.paths, wanted.unfamiliar.tolist())
+        np.testing.assert_allclose(found.probabilities, wanted.probabilities, atol=1e-6, rtol=0)
+
+
+def test_a_stopped_job_has_printed_its_rows_and_says_so(fitted, folder):
+    stop = partial(at_image, 8, partial(send, signal.SIGTERM))
+    output = processes.run(["predict", fitted.with_suffix(".onnx"), folder], stop, status=143)
+    assert output.count(str(folder)) == 7
+    assert "not whole: 7 of the 20 images" in output
+
+
+def test_a_full_disk_spares_the_older_table(fitted, folder, tmp_path):
+    (tmp_path / "labels.csv").write_text("the older table")
+    words = ["predict", fitted, folder, "--out", tmp_path / "labels.csv", "--overwrite"]
+    assert "Error: Cannot write" in processes.run(words, partial(fill_disk, 1500), status=2)
+    assert (tmp_path / "labels.csv").read_text() == "the older table"
+
+
+def test_the_command_holds_no_rows_in_memory(fitted, folder, tmp_path, monkeypatch):
+    classes, images = 2000, 100
+    for number in range(images):
+        shutil.copy(next(folder.glob("*/*")), tmp_path / f"{number}.png")
+    wide = runtime.Classifier(fitted.with_suffix(".onnx"))
+    wide.classes_ = np.arange(classes)
+    wide.judge = lambda images: ((np.full((1, classes), 1 / classes), np.ones(1)) for _ in images)
+    monkeypatch.setattr(runtime, "Classifier", lambda path: wide)
+    options = dict.fromkeys(["transductive", "balanced", "bit_depth", "overwrite", "device"])
+    tracemalloc.start()
+    print_predictions(file=fitted.with_suffix(".onnx"), paths=tmp_path, out=tmp_path / "labels.csv", **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < images * classes * 8  # the probabilities alone
