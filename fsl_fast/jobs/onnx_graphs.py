@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx.compose
 import onnxruntime
 import torch
+from onnxscript import opset18 as op
 from PIL import Image
 from torch import Tensor, nn
 
@@ -23,6 +26,7 @@ from fsl_fast.backbones import VECTOR, Feature
 from fsl_fast.data import normalise
 from fsl_fast.errors import InputError
 from fsl_fast.heads import HEADS
+from fsl_fast.images import resized
 from fsl_fast.jobs import onnx_inputs
 from fsl_fast.jobs.fitting import Decision
 from fsl_fast.ops import Episodes
@@ -39,6 +43,15 @@ class _Traced(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         return tuple(self.function(*inputs))
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """Halved last. In the exporter's own order of the factors, OpenCV crashes as it loads the file."""
+    if approximate == "tanh":
+        step = op.Tanh(op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi)))
+    else:
+        step = op.Erf(op.Div(x, math.sqrt(2)))
+    return op.Mul(op.Mul(x, op.Add(step, 1.0)), 0.5)
 
 
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -74,6 +87,7 @@ def trace(
                 dynamic_shapes=([{0: torch.export.Dim.DYNAMIC} for _ in examples],),
                 opset_version=onnx_inputs.OPSET,
                 dynamo=True,
+                custom_translation_table={torch.ops.aten.gelu.default: _gelu},
                 optimize=False,  # its optimiser takes an epsilon of 1e-8 or less for zero, and drops it
                 verbose=False,
             )
@@ -81,9 +95,9 @@ def trace(
             reason = str(error.__cause__).splitlines()[0]
             raise InputError(f"PyTorch cannot export this {scope} ({reason}). Choose another.") from error
     assert program is not None
-    model = onnx.compose.add_prefix(
-        _simplified(program.model_proto), f"{scope}/", rename_inputs=False, rename_outputs=False
-    )
+    # Twice, since the first pass expands CastLike only after it has folded, and a convolution's zero bias has one.
+    simplified = _simplified(_simplified(program.model_proto))
+    model = onnx.compose.add_prefix(simplified, f"{scope}/", rename_inputs=False, rename_outputs=False)
     model.ir_version = onnx_inputs.IR_VERSION
     # The exporter's notes hold stack traces, with the paths of the machine that it ran on.
     for noted in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output):
@@ -109,10 +123,10 @@ class Embedder:
     kind = "embedder"
     inputs = onnx_inputs.IMAGES
 
-    def __init__(self, model: Model, needs: Sequence[Feature] = (VECTOR,)) -> None:
-        self.model, self.needs = model, needs
+    def __init__(self, model: Model, needs: Sequence[Feature] = (VECTOR,), *, fixed_size: bool = False) -> None:
+        self.model, self.needs, self.fixed_size = model, needs, fixed_size
         self.shapes = model.backbone.shapes(needs, model.preprocessing.size)
-        self.front = onnx_inputs.front(self.inputs, model.preprocessing)
+        self.front = onnx_inputs.front(self.inputs, model.preprocessing, fixed_size)
 
     @property
     def names(self) -> list[str]:
@@ -136,7 +150,8 @@ class Embedder:
 
     def metadata(self) -> dict[str, object]:
         """Each value is stored as JSON."""
-        return {"format": runtime.FORMAT, "preprocessing": asdict(self.model.preprocessing)}
+        preprocessing = asdict(self.model.preprocessing)
+        return {"format": runtime.FORMAT, "preprocessing": preprocessing, "fixed_size": self.fixed_size}
 
     def assemble(self, network: onnx.ModelProto, backs: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
         whole = join(self.front, network)
@@ -155,7 +170,12 @@ class Embedder:
 
     def trials(self, images: Iterable[Image.Image]) -> Iterator[Feeds]:
         """Inputs that hold each of the images once, as nearly as it came as the graph allows."""
-        return ({"images": np.asarray(image)[None]} for image in images)
+        for image in images:
+            yield {"images": np.asarray(self.at_size(image) if self.fixed_size else image)[None]}
+
+    def at_size(self, image: Image.Image) -> Image.Image:
+        side = self.model.preprocessing.resize
+        return resized(image, side, side)
 
     def batch_trial(self, at_size: np.ndarray) -> Feeds:
         """An input of other counts than the trials', from three images."""
@@ -175,8 +195,8 @@ class ClassifierGraph(Embedder):
 
     kind = "classifier"
 
-    def __init__(self, classifier: Classifier) -> None:
-        super().__init__(classifier.model, kept_features(classifier.model.head))
+    def __init__(self, classifier: Classifier, *, fixed_size: bool = False) -> None:
+        super().__init__(classifier.model, kept_features(classifier.model.head), fixed_size=fixed_size)
         self.classifier, self.decision = classifier, Decision(classifier)
 
     def backs(self) -> list[onnx.ModelProto]:
@@ -199,14 +219,14 @@ class EpisodeGraph(Embedder):
     TRIAL_LABELS = (2, 0, 1, 0)
     TRIAL_QUERIES = 8
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, fixed_size: bool = False) -> None:
         if not model.head.exports_episodes:
             able = ", ".join(name for name, head in HEADS.items() if head.exports_episodes)
             raise InputError(
                 f"An episode graph takes a --head of {able}, and not '{model.head.name}'. "
                 "To deploy any head on fixed classes, export what `fsl-fast fit` writes."
             )
-        super().__init__(model, model.head.needs)
+        super().__init__(model, model.head.needs, fixed_size=fixed_size)
         model.head.check(self.shapes, max(self.TRIAL_LABELS) + 1)
 
     def backs(self) -> list[onnx.ModelProto]:
@@ -226,7 +246,7 @@ class EpisodeGraph(Embedder):
 
     def trials(self, images: Iterable[Image.Image]) -> Iterator[Feeds]:
         size, labels = self.model.preprocessing.size, np.array(self.TRIAL_LABELS)
-        alike = np.stack([np.asarray(image.resize((size + 9, size + 4))) for image in images])
+        alike = np.stack([self.at_size(x) if self.fixed_size else x.resize((size + 9, size + 4)) for x in images])
         support = alike[np.arange(len(labels)) % len(alike)]
         for start in range(0, len(alike), self.TRIAL_QUERIES):
             yield {"support": support, "labels": labels, "queries": alike[start : start + self.TRIAL_QUERIES]}
