@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fsl_fast.cores import thread_limit
 from fsl_fast.errors import InputError
 from fsl_fast.files import PathLike
 from fsl_fast.images import resized
@@ -19,11 +20,11 @@ FORMAT = 1  # of the graph's inputs, outputs and metadata
 
 
 def open_session(model: Path | bytes, threads: int = 0, providers: Sequence[str] = ("CPUExecutionProvider",)) -> Any:
-    """With no number of `threads`, onnxruntime takes one for each core."""
+    """With no number of `threads`, it takes one for each core that this process may use."""
     import onnxruntime  # only running a graph needs it
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = threads or thread_limit() or 0
     return onnxruntime.InferenceSession(model, options, list(providers))
 
 
@@ -59,7 +60,7 @@ class Classifier(Predictor):
         self.side = json.loads(metadata["preprocessing"])["resize"]
 
     def prepare(self, image: Image.Image) -> np.ndarray:
-        # The graph would come to the same pixels, but Pillow is quicker, and spares a large photo its copies.
+        # A fixed-size graph needs this. Any other would come to the same pixels, but more slowly than Pillow.
         return np.asarray(resized(image, self.side, self.side))
 
     def judge(self, images: Iterator[np.ndarray]) -> Iterator[Judged]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,7 +21,7 @@ from fsl_fast.runtime import open_session
 MOST_IMAGES = 64
 LONGEST_SIDE = 1024  # all the images are held at once
 MADE_SIZES = ((31, 57), (64, 64), (150, 97), (333, 500), (640, 480), (224, 225))
-TIMED_RUNS = 9
+TIMED_ROUNDS, SHORTEST_ROUND = 5, 0.02  # seconds; Windows counts a thread's time in steps of 0.016
 
 
 @dataclass(frozen=True)
@@ -61,38 +60,47 @@ def measure(whole: onnx.ModelProto, trials: Sequence[Trial], title: str) -> Meas
     session = open_session(content)
     outputs = [session.run(None, trial.feeds) for trial in _tracked(title, trials)]
     differences = [
-        [_difference(*pair) for pair in zip(results, trial.expected, strict=True)]
+        [difference(*pair) for pair in zip(results, trial.expected, strict=True)]
         for trial, results in zip(trials, outputs, strict=True)
     ]
     got = np.concatenate([results[0] for results in outputs[:-1]])
     wanted = np.concatenate([trial.expected[0] for trial in trials[:-1]])
-    lengths = np.linalg.norm(got, axis=1) * np.linalg.norm(wanted, axis=1)
     return Measured(
         size=len(content),
-        seconds=_seconds(open_session(content, threads=1), _single(trials[-1].feeds)),
+        seconds=latencies([content], trials[-1].feeds)[0],
         differences=np.max(differences, 0).tolist(),
         agreement=float(np.mean(got.argmax(1) == wanted.argmax(1))),
-        cosine=float(np.min((got * wanted).sum(1) / lengths.clip(min=1e-30))),
+        cosine=least_cosine(got, wanted),
     )
 
 
-def _difference(got: np.ndarray, wanted: np.ndarray) -> float:
+def least_cosine(got: np.ndarray, wanted: np.ndarray) -> float:
+    lengths = np.linalg.norm(got, axis=1) * np.linalg.norm(wanted, axis=1)
+    return float(np.min((got * wanted).sum(1) / lengths.clip(min=1e-30)))
+
+
+def difference(got: np.ndarray, wanted: np.ndarray) -> float:
     """Features have no fixed scale, so their error is relative to the largest."""
     return np.abs(got - wanted).max() / max(1, np.abs(wanted).max())
 
 
-def _single(feeds: Feeds) -> Feeds:
-    """With one image to label."""
-    return {name: x[:1] if name in ("images", "queries") else x for name, x in feeds.items()}
+def latencies(files: Sequence[bytes], feeds: Feeds) -> list[float]:
+    """The seconds that each takes on one thread, to label one image.
+
+    They take turns, and only the thread's own time counts, so that a busy machine favours none of them.
+    """
+    single = {name: x[:1] if name in ("images", "queries") else x for name, x in feeds.items()}
+    sessions = [open_session(content, threads=1) for content in files]
+    rounds = [[_seconds(session, single) for session in sessions] for _ in range(TIMED_ROUNDS)]
+    return np.median(rounds, 0).tolist()
 
 
 def _seconds(session: Any, feeds: Feeds) -> float:
-    times = []
-    for _ in range(TIMED_RUNS):
-        start = time.perf_counter()
+    start, runs = time.thread_time(), 0
+    while (elapsed := time.thread_time() - start) < SHORTEST_ROUND:
         session.run(None, feeds)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        runs += 1
+    return elapsed / runs
 
 
 def _tracked(title: str, items: Sequence[Any]) -> Iterator[Any]:

@@ -8,22 +8,21 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from PIL import Image
 
 from fsl_fast import ops
 from fsl_fast.errors import InputError
 from fsl_fast.files import PathLike, atomic
 from fsl_fast.image_files import find_images
-from fsl_fast.jobs import onnx_checks, onnx_int8
+from fsl_fast.jobs import onnx_checks, onnx_int8_search
 from fsl_fast.jobs.onnx_graphs import ClassifierGraph, Embedder, EpisodeGraph
 from fsl_fast.jobs.outputs import output_file
 from fsl_fast.options import Count, checked
 from fsl_fast.progress import note
-from fsl_fast.reports.onnx_export import LEAST_AGREEMENT, Exported, Measured
+from fsl_fast.reports.onnx_export import Exported, Measured
 from fsl_fast.store.checkpoints import load_model, model_files
 from fsl_fast.store.classifiers import is_classifier, read_classifier
 
-TOLERANCE = 1e-4
+TOLERANCE, LEAST_AGREEMENT = 1e-4, 0.99  # of the float32 graph with PyTorch
 LARGEST_FILE = 2**31  # bytes that protobuf allows
 
 
@@ -42,15 +41,25 @@ def export(
 ) -> Exported:
     """A fitted classifier; or a run, a checkpoint or timm/NAME, as an embedder or an `episode` graph.
 
-    Naming a `head` also asks for an episode graph. The check runs on `images`, or else on those of the fit that are
-    still there, or else on made-up ones.
+    Naming a `head` also asks for an episode graph. With `fixed_size`, it takes only images that are already resized.
+    The check runs on `images`, or else on those of the fit that are still there, or else on made-up ones. `int8` needs
+    `images` from outside the fit, and is refused unless it keeps their labels and saves time.
     """
-    path = output_file(out, overwrite, model_files(file))
+    if int8 and images is None:
+        raise InputError(f"--int8 is set up and measured on real images. {onnx_int8_search.WHICH_IMAGES}")
+    given = [] if images is None else find_images([images])
+    path = output_file(out, overwrite, [*model_files(file), *given])
     with ops.backend("reference"), torch.no_grad():
-        graph = _graph(file, episode, head, checked("image_size", image_size, Count | None))
-        real = _real_images(graph, images, bit_depth)
-        if int8 and not real:
-            raise InputError("--int8 is set up and measured on real images: pass a folder of them as --images.")
+        graph = _graph(file, episode, head, checked("image_size", image_size, Count | None), fixed_size)
+        fit_paths, fit_digests = [], []
+        if isinstance(graph, ClassifierGraph):
+            fit_paths, fit_digests = graph.classifier.support.paths, graph.classifier.support.digests
+            bit_depth = bit_depth or graph.classifier.settings["bit_depth"]
+            output_file(out, overwrite, fit_paths)
+        real = onnx_checks.sample_images(given or fit_paths, bit_depth)
+        if given and not real:
+            raise InputError(f"No image in {images} can be read. Pass other --images.")
+        halves = onnx_int8_search.unseen_halves(graph, given, fit_digests, bit_depth) if int8 else None
         note("Tracing the network.")
         network, backs = graph.network(), graph.backs()
         checked_on = real or onnx_checks.made_images()
@@ -58,21 +67,20 @@ def export(
     whole = graph.assemble(network, backs)
     float32, quantised = onnx_checks.measure(whole, trials, "onnxruntime"), None
     _require_agreement(graph, float32)
-    if int8:
-        whole = graph.assemble(onnx_int8.quantise(network, graph.pixels(map(np.asarray, real)).numpy()), backs)
-        quantised = onnx_checks.measure(whole, trials, "int8")
+    if halves:
+        whole, quantised = onnx_int8_search.search(graph, network, backs, halves, trials[-1].feeds)
     with atomic(path) as partial:
         partial.write_bytes(whole.SerializeToString())
     origin = "made" if not real else "fit" if images is None else "given"
     return Exported(path, graph.kind, _signature(whole), len(checked_on), origin, float32, quantised)
 
 
-def _graph(file: PathLike, episode: bool, head: str | None, image_size: int | None) -> Embedder:
+def _graph(file: PathLike, episode: bool, head: str | None, image_size: int | None, fixed_size: bool) -> Embedder:
     graph: Embedder
     if is_classifier(source := Path(file).expanduser()):
         if episode or head or image_size:
             raise InputError(f"{file} was fitted with its head and size: drop --episode, --head and --image-size.")
-        graph = ClassifierGraph(read_classifier(source, torch.device("cpu")))
+        graph = ClassifierGraph(read_classifier(source, torch.device("cpu")), fixed_size=fixed_size)
     elif source.suffix.lower() == ".onnx":
         raise InputError(f"{file} is exported already. Pass the classifier or the run that it came from.")
     elif episode or head:
@@ -82,22 +90,12 @@ def _graph(file: PathLike, episode: bool, head: str | None, image_size: int | No
                 f"{file} is tested with the adapter '{model.adapter.name}', which a graph cannot run. "
                 "Name a --head to do without it, or export what `fsl-fast fit --adapter finetune` writes."
             )
-        graph = EpisodeGraph(replace(model, head=model.choose_head(head)))
+        graph = EpisodeGraph(replace(model, head=model.choose_head(head)), fixed_size=fixed_size)
     else:
-        graph = Embedder(load_model(file, image_size))
+        graph = Embedder(load_model(file, image_size), fixed_size=fixed_size)
     if sum(tensor.nbytes for tensor in graph.model.backbone.state_dict().values()) >= LARGEST_FILE:
         raise InputError(f"{file} has more than the 2 GB of weights that one ONNX file holds: choose a smaller model.")
     return graph
-
-
-def _real_images(graph: Embedder, images: PathLike | None, bit_depth: int | None) -> list[Image.Image]:
-    paths = []
-    if isinstance(graph, ClassifierGraph):
-        paths, bit_depth = graph.classifier.support.paths, bit_depth or graph.classifier.settings["bit_depth"]
-    found = onnx_checks.sample_images(paths if images is None else find_images([images]), bit_depth)
-    if images is not None and not found:
-        raise InputError(f"No image in {images} can be read. Pass other --images.")
-    return found
 
 
 def _require_agreement(graph: Embedder, measured: Measured) -> None:

@@ -58,6 +58,7 @@ def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     """With constants and BN layers folded. onnxruntime's basic level keeps to the standard operators."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.intra_op_num_threads = 1  # nothing is run
     options.log_severity_level = 3  # errors only
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "simplified.onnx"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-LEAST_AGREEMENT = 0.99
 ORIGINS = {"given": "images", "fit": "images of the fit", "made": "made-up images (--images gives real ones)"}
 
 
@@ -21,6 +20,20 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class Quantised(Measured):
+    """The int8 graph against the float32 one, on images that played no part in making it.
+
+    An embedder's and an episode graph's `agreement` is over two-way one-shot episodes of those images.
+    """
+
+    speedup: float  # over float32, the two being timed in turns
+    calibrated_on: int  # images
+    checked_on: int  # other images
+    layers: int  # that could have been quantised
+    float_layers: int  # of those, the ones that were too sensitive
+
+
+@dataclass(frozen=True)
 class Exported:
     path: Path
     kind: str  # "classifier", "embedder" or "episode"
@@ -28,12 +41,12 @@ class Exported:
     images: int  # on which it was checked
     origin: str  # of those images: "given", "fit" or "made"
     float32: Measured
-    int8: Measured | None  # of the file, where it is quantised
+    int8: Quantised | None  # of the file, where it is quantised
 
 
 def _line(exported: Exported, name: str, measured: Measured) -> str:
     work = "a query with two support images" if exported.kind == "episode" else "an image"
-    if exported.kind == "embedder":
+    if exported.kind == "embedder" and not isinstance(measured, Quantised):
         agreement = f"least cosine {measured.cosine:.4f}"
     else:
         agreement = f"same label for {measured.agreement:.1%}"
@@ -49,12 +62,13 @@ def describe(exported: Exported) -> str:
         f"Checked in onnxruntime against PyTorch, on {exported.images} {ORIGINS[exported.origin]}:",
         _line(exported, "float32", exported.float32),
     ]
-    if exported.int8:
-        lines.append(_line(exported, "int8", exported.int8))
-        if exported.origin == "fit":
-            lines.append(
-                "The images of the fit are the easiest to agree on: pass others as --images for a fair figure."
-            )
-        if exported.kind != "embedder" and exported.int8.agreement < LEAST_AGREEMENT:
-            lines.append("int8 changes some labels: compare its accuracy with float32's before you deploy it.")
+    if int8 := exported.int8:
+        episodes = "" if exported.kind == "classifier" else "one-shot episodes of "
+        lines += [
+            f"Calibrated on {int8.calibrated_on} images, and checked against float32 on {episodes}"
+            f"{int8.checked_on} others:",
+            _line(exported, "int8", int8),
+            f"It is {int8.speedup:.1f} times as fast on this machine. "
+            f"{int8.float_layers} of its {int8.layers} layers are sensitive, and stay in float32.",
+        ]
     return "\n".join(lines)

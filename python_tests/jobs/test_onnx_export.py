@@ -1,25 +1,19 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 import torch
-from PIL import Image
 
 import fsl_fast
 from fsl_fast import FewShotClassifier, InputError, runtime
 from fsl_fast.jobs.onnx_graphs import ClassifierGraph, trace
 from fsl_fast.reports.onnx_export import describe
 from fsl_fast.store.checkpoints import load_model
-from python_tests.jobs.classifier_cases import copy_some, listed, untrained
+from python_tests.jobs.classifier_cases import copy_some, untrained
+from python_tests.jobs.onnx_cases import features_of, long, open_standard, stack
 
-VIT = {"backbone": "timm/test_vit", "size": 32}
 LEARNED = {"can": {"side": 3}, "meta-linear": {"width": 576}, "mct": {"channels": 64}}
 LEARNED |= {"matching": {"width": 576}, "relation": {"channels": 64, "side": 3}, "tpn": {"channels": 64, "side": 3}}
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture(scope="module")
@@ -34,28 +28,6 @@ def folder(stripes, tmp_path_factory):
 
 def with_head(path, name):
     return untrained(path, head=fsl_fast.heads.create(name, **LEARNED.get(name, {})), pools=3)
-
-
-def stack(stripes, numbers, classes, width, height):
-    return np.stack([Image.open(p).resize((width, height)) for p in listed(stripes / "test", numbers, classes)[0]])
-
-
-def features_of(model, images, needs):
-    pixels = np.stack([model.preprocessing.pixels(Image.fromarray(image)) for image in images])
-    normalised = (pixels / 255 - model.preprocessing.mean) / model.preprocessing.std
-    with torch.no_grad():
-        return model.backbone.extract(torch.tensor(normalised).float().permute(0, 3, 1, 2), needs)
-
-
-def open_standard(path):
-    """A session on one self-contained file of standard operators, which names no folder of this machine."""
-    graph = onnx.load(path)
-    onnx.checker.check_model(graph, full_check=True)
-    assert {opset.domain for opset in graph.opset_import} | {node.domain for node in graph.graph.node} == {""}
-    assert not graph.functions
-    for folder in b"site-packages", b"/fsl_fast/", bytes(path.parents[1]):
-        assert folder not in path.read_bytes()
-    return runtime.open_session(path.read_bytes(), threads=1)
 
 
 @pytest.mark.parametrize("head", [name if name == "mix-ridge" else long(name) for name in fsl_fast.heads.HEADS])
@@ -74,19 +46,6 @@ def test_a_classifier_takes_any_size_and_batch(head, folder, stripes, tmp_path):
         np.testing.assert_allclose(probabilities, expected.probabilities, atol=1e-4)
         np.testing.assert_allclose(novelty, expected.novelty, atol=1e-3)
     np.testing.assert_array_equal(runtime.Classifier(tmp_path / "x.onnx").predict(images), expected.labels)
-
-
-@pytest.mark.parametrize("network", [{"pools": 3}, VIT], ids=["convolutional", "transformer"])
-def test_int8_is_smaller_and_its_agreement_is_as_reported(network, stripes, folder, tmp_path):
-    classifier = fsl_fast.fit(folder, tmp_path / "fitted", model=untrained(tmp_path / "model", **network))
-    others = copy_some(stripes / "val", tmp_path / "others", each=8)
-    exported = fsl_fast.export(tmp_path / "fitted", tmp_path / "x.onnx", int8=True, images=others)
-    open_standard(tmp_path / "x.onnx")
-    quantised = runtime.Classifier(tmp_path / "x.onnx")
-    assert (tmp_path / "x.onnx").stat().st_size == exported.int8.size < 0.8 * exported.float32.size
-    assert exported.int8.agreement == np.mean(quantised.predict(others) == classifier.predict(others))
-    assert np.mean(quantised.predict(folder) == classifier.predict(folder)) > 0.9
-    assert f"same label for {exported.int8.agreement:.1%}" in describe(exported).splitlines()[3]
 
 
 def test_a_run_exports_as_an_embedder(small_run, stripes, tmp_path):
@@ -117,6 +76,13 @@ def test_an_episode_graph_takes_any_ways_shots_and_queries(spec, stripes, tmp_pa
         np.testing.assert_allclose(probabilities, expected, atol=1e-4)
 
 
+def test_batch_norm_is_folded_into_a_convolution_without_a_bias():
+    """Left apart, each batch norm would cost an int8 graph two conversions."""
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3, bias=False), torch.nn.BatchNorm2d(4))
+    graph = trace("model", layers, lambda x: [layers(x)], {"x": torch.ones(2, 3, 5, 5)}, ["y"])
+    assert [node.op_type for node in graph.graph.node] == ["Conv"]
+
+
 def test_a_tiny_epsilon_survives():
     graph = trace("head", torch.nn.Module(), lambda x: [x / (x + 1e-12)], {"x": torch.ones(2)}, ["y"])
     assert runtime.open_session(graph.SerializeToString()).run(None, {"x": np.zeros(1, np.float32)}) == [0]
@@ -130,6 +96,17 @@ def test_a_graph_that_disagrees_is_not_written(fault, model, folder, tmp_path, m
     with pytest.raises(InputError, match="Nothing was written"):
         fsl_fast.export(tmp_path / "fitted", tmp_path / "x.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["fitted"]
+
+
+@pytest.mark.parametrize("given", [False, True], ids=["of the fit", "of --images"])
+def test_no_image_is_overwritten(given, model, stripes, tmp_path):
+    own, others = (copy_some(stripes / name, tmp_path / name, each=2) for name in ("test", "val"))
+    fsl_fast.fit(own, tmp_path / "fitted", model=model, head="prototype")
+    image = next((others if given else own).glob("*/*.png"))
+    content = image.read_bytes()
+    with pytest.raises(InputError, match="an input of this job"):
+        fsl_fast.export(tmp_path / "fitted", image, images=others, overwrite=True)
+    assert image.read_bytes() == content
 
 
 def test_mistakes(model, stripes, train_small, tmp_path):

@@ -35,3 +35,17 @@ def test_the_order_of_the_passes_changes_only_rounding():
 def test_other_geometry_is_refused(change):
     with pytest.raises(InputError, match="bilinearly to a square"):
         onnx_inputs.front(onnx_inputs.IMAGES, replace(PLAIN, **change))
+
+
+def test_a_fixed_size_graph_only_crops():
+    preprocessing = replace(PLAIN, resize=37)
+    session = open_session(onnx_inputs.front(onnx_inputs.IMAGES, preprocessing, fixed_size=True).SerializeToString())
+    image = CHANCE.integers(0, 256, (37, 37, 3), np.uint8)
+    expected = preprocessing.pixels(Image.fromarray(image)).transpose(2, 0, 1)
+    np.testing.assert_array_equal(session.run(None, {"images": image[None]})[0][0], expected)
+
+
+def test_a_session_keeps_within_the_jobs_cpus(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    session = open_session(onnx_inputs.front(onnx_inputs.IMAGES, PLAIN).SerializeToString())
+    assert session.get_session_options().intra_op_num_threads == 3
