@@ -19,7 +19,7 @@ from fsl_fast.store.runs import read_curves
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _JOBS = ["fsl_fast.jobs.study", "fsl_fast.jobs.classifier"]
-_CONTEXT.set_forkserver_preload([*_JOBS, "torch._dynamo", "torch.utils.tensorboard", __name__])
+_CONTEXT.set_forkserver_preload([*_JOBS, "torch._dynamo", "tensorboard.summary.writer.record_writer", __name__])
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 

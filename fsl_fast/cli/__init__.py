@@ -52,6 +52,8 @@ def _message(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, OSError) and error.filename and error.errno in BAD_PATH:
         return f"{error.filename}: {error.strerror}. Mend that path, or pass another."
+    if isinstance(error, FileNotFoundError) and "No usable temporary directory" in str(error):  # torch asks on import
+        return f"{error.strerror}. Make room, or set TMPDIR to a folder that has some."
     return None
 
 

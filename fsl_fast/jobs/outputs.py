@@ -25,7 +25,7 @@ def output_file(out: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ())
                 raise InputError(f"{path} exists: choose another --out, or pass --overwrite to replace a file.")
         _try_to_write(path.absolute())
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror}. Mend that, or choose another --out.") from error
     return path
 
 
@@ -35,7 +35,7 @@ def output_folder(out: PathLike) -> Path:
     try:
         _try_to_write(folder.absolute() / "file")
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend that, or choose another --out.") from error
     return folder
 
 
@@ -43,7 +43,9 @@ def _try_to_write(path: Path) -> None:
     """In the nearest of its folders that exists. Raises OSError, also for a loop of links or a name too long."""
     with suppress(FileNotFoundError):
         path.stat()
-    tempfile.TemporaryFile(dir=next(folder for folder in path.parents if os.path.lexists(folder))).close()
+    nearest = next(folder for folder in path.parents if os.path.lexists(folder))
+    with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+        file.write(b" ")  # a full disk still makes empty files
 
 
 def refuse_an_input(path: Path, inputs: Iterable[PathLike]) -> None:

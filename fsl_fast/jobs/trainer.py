@@ -167,7 +167,6 @@ class Trainer:
                     else:
                         self.run_steps(folder, advance)
         finally:
-            self.close_curves()
             if self.replacing:
                 if not (folder / REPLACEMENT / LAST).exists():
                     note(f"The new run saved nothing, so {folder} still holds the old one.")
@@ -176,11 +175,6 @@ class Trainer:
     def open_curves(self, folder: Path) -> None:
         if distributed.leads():
             self.curves = Curves(folder, self.progress.step, self.progress.validating)
-
-    def close_curves(self) -> None:
-        if self.curves:
-            self.curves.close()
-        self.curves = None
 
     def run_steps(self, folder: Path, advance: Callable[..., None]) -> None:
         """To the end of the epoch, or of the step during which any process is told to stop. Then all is saved."""
@@ -233,7 +227,6 @@ class Trainer:
     def save_last(self, folder: Path) -> None:
         self.save((folder / REPLACEMENT if self.replacing else folder) / LAST)
         if self.replacing:
-            self.close_curves()
             finish_replacement(folder)
             self.replacing = False
             self.open_curves(folder)

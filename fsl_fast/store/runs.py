@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -94,21 +95,26 @@ class Curves:
     """Continues after `step`, or after its loss if it is still `validating`. Later points come from lost work."""
 
     def __init__(self, folder: Path, step: int, validating: bool) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # slow to import, and only training needs it
-
-        self.path, self.board_folder = folder / CURVES, folder / TENSORBOARD
+        self.path = folder / CURVES
         last = (step, not validating)
         write_lines(self.path, [point for point in read_curves(folder) if (point["step"], "loss" not in point) <= last])
-        with writing(self.board_folder):
-            purge = step + 1 if step else None
-            self.board = SummaryWriter(str(self.board_folder), purge_step=purge, filename_suffix=EVENTS_SUFFIX)
+        # TensorBoard reads a folder's files in the order of their names.
+        self.events = folder / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}{EVENTS_SUFFIX}"
+        with writing(self.events.parent):
+            self.events.parent.mkdir(exist_ok=True)
+        self._append_event(file_version="brain.Event:2")
+        if step:  # TensorBoard then drops the points of the lost work too
+            self._append_event(step=step + 1, session_log={"status": "START"})
 
     def add(self, step: int, **values: float) -> None:
         append_lines(self.path, [{"step": step, **values}])
-        with writing(self.board_folder):
-            for name, value in values.items():
-                self.board.add_scalar(name, value, step)
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._append_event(step=step, summary={"value": scalars})
 
-    def close(self) -> None:
-        with suppress(OSError):  # it must not hide the error that is ending the run
-            self.board.close()
+    def _append_event(self, **fields: object) -> None:
+        """Not through SummaryWriter, whose thread meets a full disk late, and with a traceback."""
+        from tensorboard.compat.proto.event_pb2 import Event  # slow to import, and only training needs it
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with writing(self.events), self.events.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -19,7 +19,7 @@ from fsl_fast.files import trim
 from fsl_fast.jobs import demo
 from fsl_fast.jobs.trainer import Trainer
 from fsl_fast.store.checkpoints import BEST, LAST, load_model
-from fsl_fast.store.runs import CURVES, EVENTS_SUFFIX, REPLACEMENT, read_curves
+from fsl_fast.store.runs import CURVES, REPLACEMENT, read_curves
 from python_tests import processes
 from python_tests.backbones.test_libfewshot import conv64f, saved, trained
 from python_tests.jobs.classifier_cases import listed
@@ -58,10 +58,12 @@ def test_training_keeps_the_users_files_in_its_folder(train_small, stripes, tmp_
         assert mine.items() <= contents(tmp_path).items()
 
 
-@pytest.mark.parametrize("suffix", [EVENTS_SUFFIX, ""])  # version 0.1.0 gave its files none
-def test_overwrite_leaves_nothing_of_the_old_run(suffix, train_small, old):
-    for path in (old / "tensorboard").iterdir():
-        path.rename(str(path).removesuffix(EVENTS_SUFFIX) + suffix)
+@pytest.mark.parametrize("as_released", [False, True])
+def test_overwrite_leaves_nothing_of_the_old_run(as_released, train_small, old):
+    if as_released:  # by SummaryWriter, whose files have no suffix of ours
+        shutil.rmtree(old / "tensorboard")
+        with SummaryWriter(old / "tensorboard") as board:
+            board.add_scalar("loss", read_curves(old)[0]["loss"], read_curves(old)[0]["step"])
     before = contents(old)
     train_small(old, overwrite=True, seed=1, steps=6, epochs=2, val_episodes=0)
     assert {str(path) for path in before.keys() & contents(old).keys()} == {LAST, CURVES}

@@ -10,7 +10,7 @@ from fsl_fast import InputError
 from fsl_fast.jobs import trainer
 from fsl_fast.methods import METHODS
 from fsl_fast.store.checkpoints import BEST, LAST, load_model, read_checkpoint
-from fsl_fast.store.runs import read_curves
+from fsl_fast.store.runs import Curves, read_curves
 
 
 def settings_of(run):
@@ -66,6 +66,15 @@ def test_curves_and_the_best_checkpoint(train_small, stripes, tmp_path):
     assert row["accuracy"] == max(validated.values())
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert {event.step: event.value for event in board.Scalars("val_accuracy")} == pytest.approx(validated)
+
+
+def test_tensorboard_forgets_the_points_of_lost_work(tmp_path):
+    curves = Curves(tmp_path, 0, validating=False)
+    for step in 1, 2, 3:
+        curves.add(step, loss=1.0, lr=0.5)
+    Curves(tmp_path, 1, validating=False).add(2, loss=2.0, lr=0.5)
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("loss")] == [(1, 1.0), (2, 2.0)]
 
 
 def test_published_schedules():
