@@ -42,13 +42,15 @@ $(BIN)/python:
 	$(BIN)/pip install -e ".[dev]"
 	touch $@
 
+# Without the dev extra, whose OpenCV needs a newer NumPy than the oldest.
 .venv-oldest/installed: $(NATIVE) .ci/lowest_bounds.py
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python .ci/lowest_bounds.py > .venv-oldest/lowest.txt
-	FSL_FAST_NO_CUDA=1 .venv-oldest/bin/pip install --constraint .venv-oldest/lowest.txt -e ".[dev]"
+	FSL_FAST_NO_CUDA=1 .venv-oldest/bin/pip install --constraint .venv-oldest/lowest.txt -e . \
+		pytest pytest-xdist hypothesis markdown-it-py openvino
 	touch $@
 
-# The oldest onnxruntime that a file from `export --fixed-size` is held to.
+# The oldest onnxruntime that exported files are held to.
 .venv-ort17/installed:
 	$(OLDEST_PYTHON) -m venv .venv-ort17
 	.venv-ort17/bin/pip install "onnxruntime==1.17.*" "numpy<2"
