@@ -8,6 +8,8 @@ from pathlib import Path
 
 from fsl_fast.errors import InputError, listing
 
+INVISIBLE = ("Cc", "Cf")  # Unicode's categories of control and format characters, such as the zero-width space
+
 
 def tidy(name: str) -> str:
     """One spelling for a name: macOS stores accents apart from their letters, and spreadsheets pad cells."""
@@ -23,7 +25,7 @@ def near_names(names: Iterable[object]) -> list[list[str]]:
     """Each group of different names that a reader would take for one."""
     groups: dict[str, list[str]] = {}
     for name in sorted(set(map(str, names))):
-        visible = "".join(letter for letter in name if unicodedata.category(letter) != "Cf")  # as a zero-width space
+        visible = "".join(char for char in name if char.isspace() or unicodedata.category(char) not in INVISIBLE)
         groups.setdefault(" ".join(unicodedata.normalize("NFKC", visible).casefold().split()), []).append(name)
     return [group for group in groups.values() if len(group) > 1]
 

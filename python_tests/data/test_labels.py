@@ -51,7 +51,9 @@ def test_folders_whose_names_are_nearly_one_are_refused(tmp_path, names):
         open_images(tree(tmp_path, **dict.fromkeys(names, 1)))
 
 
-@pytest.mark.parametrize("names", [("Cat", "cat"), ("cat", "cat "), ("thé", unicodedata.normalize("NFD", "thé"))])
+@pytest.mark.parametrize(
+    "names", [("Cat", "cat"), ("cat", "cat "), ("cat", "cat\0"), ("thé", unicodedata.normalize("NFD", "thé"))]
+)
 def test_so_are_such_labels_in_python(names):
     with pytest.raises(InputError, match=" / ".join(sorted(names))):
         gather("X", {label: [Packed(label, noise(label))] for label in names}, None, False)
