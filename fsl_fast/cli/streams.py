@@ -19,8 +19,8 @@ def guarded() -> Iterator[None]:
     """Results that cannot be printed end the job. Notes that cannot are dropped, and the job goes on."""
     with ExitStack() as stack:
         output, notes = (stream or stack.enter_context(_unwritable()) for stream in (sys.stdout, sys.stderr))
-        stack.enter_context(redirect_stdout(_Guarded(output, _stop)))  # type: ignore[type-var]
-        stack.enter_context(redirect_stderr(_Guarded(notes, lambda error: None)))  # type: ignore[type-var]
+        stack.enter_context(redirect_stdout(_Guarded(output, _stop)))
+        stack.enter_context(redirect_stderr(_Guarded(notes, lambda error: None)))
         yield
 
 
