@@ -54,6 +54,14 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
     return op.Mul(op.Mul(x, op.Add(step, 1.0)), 0.5)
 
 
+def _hardsigmoid(x: Any) -> Any:
+    """Spelt out. OpenCV takes any product with a HardSigmoid for a hard swish, even a squeeze-and-excitation gate."""
+    return op.Clip(op.Add(op.Div(x, 6.0), 0.5), 0.0, 1.0)
+
+
+TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.gelu.default: _gelu, torch.ops.aten.hardsigmoid.default: _hardsigmoid}
+
+
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     """With constants and BN layers folded. onnxruntime's basic level keeps to the standard operators."""
     options = onnxruntime.SessionOptions()
@@ -88,7 +96,7 @@ def trace(
                 dynamic_shapes=([{0: torch.export.Dim.DYNAMIC} for _ in examples],),
                 opset_version=onnx_inputs.OPSET,
                 dynamo=True,
-                custom_translation_table={torch.ops.aten.gelu.default: _gelu},
+                custom_translation_table=TRANSLATIONS,
                 optimize=False,  # its optimiser takes an epsilon of 1e-8 or less for zero, and drops it
                 verbose=False,
             )

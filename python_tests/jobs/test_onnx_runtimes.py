@@ -12,6 +12,7 @@ import onnx
 import pytest
 import torch
 from PIL import Image
+from timm.layers import SqueezeExcite
 
 import fsl_fast
 from fsl_fast import runtime
@@ -135,11 +136,19 @@ def test_a_fixed_size_file_runs_elsewhere(run, fixed_size, stripes):
         check(run, fixed_size, stack(stripes, [9], slice(count), RESIZE, RESIZE))
 
 
-@pytest.mark.parametrize("approximate", ["none", "tanh"])
-def test_opencv_takes_gelu(approximate, tmp_path):
-    gelu, x = torch.nn.GELU(approximate), torch.linspace(-5, 5, 40).view(4, 10)
-    onnx.save(trace("model", gelu, lambda x: [gelu(x)], {"x": x}, ["y"]), tmp_path / "x.onnx")
-    np.testing.assert_allclose(in_opencv(tmp_path / "x.onnx", {"x": x.numpy()})[0], gelu(x), atol=1e-5)
+BLOCKS = {
+    "gelu": torch.nn.GELU,
+    "gelu by tanh": lambda: torch.nn.GELU("tanh"),
+    "hard gate": lambda: torch.nn.Sequential(torch.nn.Hardswish(), SqueezeExcite(8, gate_layer="hard_sigmoid")),
+    "soft gate": lambda: torch.nn.Sequential(torch.nn.SiLU(), SqueezeExcite(8, gate_layer="sigmoid")),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_opencv_takes_the_blocks_that_it_fuses(name, tmp_path):
+    block, x = BLOCKS[name]().eval(), 3 * torch.randn(2, 8, 5, 5)
+    onnx.save(trace("model", block, lambda x: [block(x)], {"x": x}, ["y"]), tmp_path / "x.onnx")
+    np.testing.assert_allclose(in_opencv(tmp_path / "x.onnx", {"x": x.numpy()})[0], block(x).detach(), atol=1e-5)
 
 
 def test_a_fixed_size_file_is_plain_and_states_its_size(fixed_size):
