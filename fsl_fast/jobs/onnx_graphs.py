@@ -16,8 +16,8 @@ import numpy as np
 import onnx
 import onnx.compose
 import onnxruntime
+import onnxscript
 import torch
-from onnxscript import opset18 as op
 from PIL import Image
 from torch import Tensor, nn
 
@@ -34,6 +34,7 @@ from fsl_fast.store.checkpoints import Model
 from fsl_fast.store.classifiers import Classifier, kept_features
 
 Feeds = dict[str, np.ndarray]
+op: Any = onnxscript.opset18  # it takes Python's numbers, which its annotations do not say
 
 
 class _Traced(nn.Module):
@@ -255,7 +256,8 @@ class EpisodeGraph(Embedder):
 
     def trials(self, images: Iterable[Image.Image]) -> Iterator[Feeds]:
         size, labels = self.model.preprocessing.size, np.array(self.TRIAL_LABELS)
-        alike = np.stack([self.at_size(x) if self.fixed_size else x.resize((size + 9, size + 4)) for x in images])
+        sized = (self.at_size(image) if self.fixed_size else image.resize((size + 9, size + 4)) for image in images)
+        alike = np.stack([np.asarray(image) for image in sized])
         support = alike[np.arange(len(labels)) % len(alike)]
         for start in range(0, len(alike), self.TRIAL_QUERIES):
             yield {"support": support, "labels": labels, "queries": alike[start : start + self.TRIAL_QUERIES]}

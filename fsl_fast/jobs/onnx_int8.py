@@ -49,7 +49,7 @@ def _is_convolutional(network: onnx.ModelProto) -> bool:
 
 def _trunk(network: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The nodes from the second convolution to the last. What is before and after is cheap, and suffers most."""
-    trunk, needed = [], set[str]()
+    trunk, needed = list[onnx.NodeProto](), set[str]()
     for node in reversed(network.graph.node):
         if node.op_type == "Conv" or needed.intersection(node.output):
             trunk.insert(0, node)
