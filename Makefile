@@ -47,7 +47,7 @@ $(BIN)/python:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python .ci/lowest_bounds.py > .venv-oldest/lowest.txt
 	FSL_FAST_NO_CUDA=1 .venv-oldest/bin/pip install --constraint .venv-oldest/lowest.txt -e . \
-		pytest pytest-xdist hypothesis markdown-it-py openvino
+		pytest pytest-xdist hypothesis easyfsl markdown-it-py openvino
 	touch $@
 
 # The oldest onnxruntime that exported files are held to.
