@@ -7,6 +7,8 @@ PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 ON_OLDEST := $(addprefix python_tests/, cli data reports store test_images.py test_manual.py test_versions.py \
 	heads/test_contract.py jobs/test_doctor.py jobs/test_onnx_export.py jobs/test_onnx_runtimes.py \
 	gpu/test_compilation.py::test_triton_kernels_fit_in_shared_memory_and_registers)
+# This test's oracle follows Pillow's order of the two resizing passes, which older releases do not share with us.
+ON_OLDEST += --deselect python_tests/test_images.py::test_preprocessing_equals_torchvision
 
 .PHONY: demo test test-full test-oldest lint bench gpu-check
 
