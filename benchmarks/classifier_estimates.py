@@ -29,16 +29,18 @@ STRANGERS = 20  # images of other classes, and of other sets, in each draw
 
 
 def embed(model, folder, count):
-    """The features and labels of the images that head_accuracy.py takes, so that the two share their cache."""
+    """The features, with the spectra last, and the labels of the images that head_accuracy.py takes and caches."""
     with tempfile.TemporaryDirectory() as scratch:
         write_subset(folder.absolute(), count, 20, table := Path(scratch, f"{folder.name}.csv"))
         images = open_images(table)
-    return fitting.embed_support(model, images, range(len(images)), cached=True), images.labels
+    features, spectra = fitting.embed_support(model, images, range(len(images)), cached=True)
+    return [*features, spectra], images.labels
 
 
 def fit(model, features, rows, names):
     ids = [str(row) for row in rows]
-    return fitting.fit_head(model, fitting.arrange(names, ids, ids, [x[rows] for x in features]), {"seed": 0})
+    *learned, spectra = (x[rows] for x in features)
+    return fitting.fit_head(model, fitting.arrange(names, ids, ids, learned, spectra), {"seed": 0})
 
 
 def calibration_error(confidence, right, weights):
@@ -66,6 +68,8 @@ def judge(model, features, labels, strangers, shots, draws, spoil):
         for chances, right in zip(probabilities, recalls, strict=True):
             pooled.append([chances.max(1), right, np.full(len(right), 1 / len(right))])
         seen["accuracy"].append(accuracy)
+        seen["confidence"].append(np.mean([chances.max(1).mean() for chances in probabilities]))
+        seen["taken for copies"].append(1 - len(classifier.support.examples.labels) / len(support))
         if len(set(shots)) > 1:
             for name, label in ("to the smallest class", 0), ("to the largest", len(shots) - 1):
                 seen[name].append(np.mean([np.mean(chances.argmax(1) == label) for chances in probabilities]))
@@ -122,6 +126,7 @@ def main():
         if "covered" in rows[0]:
             summary[name]["least covered"] = min(row["covered"] for row in rows)
             least = min(least, summary[name]["least covered"])
+    print_table("1 image a class", results["1"])
     print_table("5 images a class", results["5"])
     print_table("Images a class", summary)
     sys.exit(0 if least >= 0.9 else 1)

@@ -21,6 +21,7 @@ def _reciprocal(distances: Tensor, k: int) -> Tensor:
 
 def _subspace(points: Tensor, dimensions: int) -> Tensor:
     """[n,D] on the leading singular vectors of tanh(X^T X). One episode at a time, since that matrix is D x D."""
+    points = points.double()  # a few sparse points leave so many eigenvalues at zero that float32 does not converge
     values, vectors = torch.linalg.eigh((points.T @ points).tanh().nan_to_num())
     return points @ vectors[:, values.abs().argsort(descending=True)[:dimensions]]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 
 import numpy as np
 import torch
@@ -11,14 +12,18 @@ from scipy import optimize, stats
 from torch import Tensor
 
 from fsl_fast.heads.base import squared_distances
+from fsl_fast.heads.mix_ridge import standardise
+from fsl_fast.jobs.held_out import THINNINGS, thinned
+from fsl_fast.store.classifiers import Support
 
 # Limits on the sharpness, in units of the scores' own spread. The lower keeps the labels apart in float32.
 FLATTEST, SHARPEST = 0.05, 50.0
 DOUBT = 0.25  # imagined images, as many wrong as right, that join the held-out ones
-OWN_LEAD = 6.0  # in logits: between the best values for photographs of objects (14) and for skin lesions (under 3)
+ADAPTED_LEAD = 6.0  # in logits; an adapted network pulls its support apart, however hard the classes are
 FALSE_ALARMS = 0.025  # the share of familiar images that may be flagged
 LEAST_COSINE = 0.02
 LEAST_SPREAD = 0.1  # of log distances; two or three images cannot show theirs
+ENOUGH_DISTANCES = 200  # over all the thinned supports of one size
 
 
 def class_weights(labels: Tensor) -> np.ndarray:
@@ -27,13 +32,18 @@ def class_weights(labels: Tensor) -> np.ndarray:
     return weights / weights.sum()
 
 
+def centred_scores(scores: Tensor) -> tuple[Tensor, float]:
+    """Each row less its mean, and the root mean square of that."""
+    centred = (scores - scores.mean(1, keepdim=True)).double().cpu()
+    return centred, float(centred.square().mean().sqrt()) or 1.0
+
+
 def fit_sharpness(scores: Tensor, labels: Tensor) -> float:
     """The factor on `scores [n,ways]` that makes `labels` likeliest.
 
     As in Platt's method, a label is not wholly trusted, so that a few scores, all right, give no certainty.
     """
-    centred = (scores - scores.mean(1, keepdim=True)).double().cpu()
-    spread = float(centred.square().mean().sqrt()) or 1.0
+    centred, spread = centred_scores(scores)
     weights, ways = class_weights(labels), scores.shape[1]
     doubt = DOUBT / (1 / (weights**2).sum() + 2 * DOUBT) * ways / (ways - 1)
 
@@ -45,11 +55,22 @@ def fit_sharpness(scores: Tensor, labels: Tensor) -> float:
     return math.exp(best.x) / spread
 
 
-def guess_sharpness(scores: Tensor, labels: Tensor) -> float:
-    """From the scores of the very images that were fitted, which show only the head's scale."""
+def guess_sharpness(scores: Tensor, labels: Tensor, wanted_lead: float) -> float:
+    """The factor under which the very images that were fitted lead the other classes by `wanted_lead`, in logits."""
     ways = scores.shape[1]
     lead = float((scores.gather(1, labels[:, None]) - scores).double().mean()) * ways / (ways - 1)
-    return OWN_LEAD / lead if lead > 0 else 1.0
+    return wanted_lead / lead if lead > 0 else 1.0
+
+
+def one_shot_lead(vectors: Tensor) -> float:
+    """The lead that suits a support of one image a class, from those images' `vectors [ways,D]`.
+
+    Nothing can be held out, but a network keeps apart the things that it can tell apart: the mean of 1 - correlation
+    is 0.9 among flowers, and 0.1 among chest X-rays. The constants were fitted on five sets and two networks, and
+    rounded towards doubt.
+    """
+    spread = float(torch.pdist(standardise(vectors)).square().mean()) / 2
+    return max(1.0, 22 * min(spread, 1.0) ** 1.5 * (len(vectors) / 5) ** 0.3)
 
 
 def distances(vectors: Tensor, support: Tensor) -> Tensor:
@@ -60,14 +81,34 @@ def distances(vectors: Tensor, support: Tensor) -> Tensor:
     return gaps / (1 - gaps).clamp(min=LEAST_COSINE)
 
 
-def nearest_other(support: Tensor) -> Tensor:
-    """[S]: each support image's distance to the nearest of the others."""
-    return distances(support, support).fill_diagonal_(torch.inf).amin(1)
+def distances_between_examples(vectors: Tensor, support: Support) -> Tensor:
+    """[n,n], from the support's `vectors`: how far each example, if held out, is from the nearest image of another."""
+    rows = support.examples.rows
+    to_images = distances(vectors[rows], vectors)
+    between = to_images.new_full((len(rows), len(rows)), torch.inf)
+    return between.scatter_reduce_(1, support.groups.expand_as(to_images), to_images, "amin").fill_diagonal_(torch.inf)
 
 
-def fit_reach(nearest: Tensor) -> float:
-    """The distance that a new familiar image seldom passes: a prediction limit for a log-normal sample."""
-    # Near-copies, such as a photo saved twice, say nothing of a new image, and would inflate the deviation.
+def fit_reach(between: Tensor, labels: Tensor, seed: int) -> list[float]:
+    """For each class, the distance that a new image of it seldom passes, from `distances_between_examples`.
+
+    The more images a class has, the nearer the nearest is. So each size of class gets its limit from supports that are
+    thinned to that size, and from the classes there that have at least half as many.
+    """
+    counts, by_size = labels.bincount(), {}
+    for size in set(counts.tolist()):
+        draws = 1 if size == counts.max() else math.ceil(ENOUGH_DISTANCES / int(counts.clamp(max=size).sum()))
+        limits = []
+        for rows in thinned(labels, size, min(draws, THINNINGS), seed):
+            comparable = rows[2 * counts[labels[rows]] >= size]
+            limits.append(_prediction_limit(between[comparable[:, None], rows].amin(1)))
+        by_size[size] = statistics.geometric_mean(limits)
+    return [by_size[size] for size in counts.tolist()]
+
+
+def _prediction_limit(nearest: Tensor) -> float:
+    """Of a log-normal sample."""
+    # A few very close pairs, such as two views of open water, would inflate the deviation.
     nearest = nearest[nearest >= nearest.median() / 4]
     logs, count = nearest.double().clamp(min=1e-12).log(), len(nearest)
     deviations = stats.t.ppf(1 - FALSE_ALARMS, max(count - 1, 4)) * math.sqrt(1 + 1 / count)

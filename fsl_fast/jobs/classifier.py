@@ -22,6 +22,7 @@ from fsl_fast.data import ImageSet, open_images, parse_views
 from fsl_fast.data.image_set import Packed, gather
 from fsl_fast.errors import InputError, listing
 from fsl_fast.files import PathLike
+from fsl_fast.image_files import images_under
 from fsl_fast.images import check_bit_depth
 from fsl_fast.jobs import fitting, scoring
 from fsl_fast.jobs.devices import choose_device
@@ -30,7 +31,6 @@ from fsl_fast.jobs.outputs import output_file
 from fsl_fast.ops import Episodes
 from fsl_fast.options import checked
 from fsl_fast.predictor import Judged, Predictions, Predictor
-from fsl_fast.progress import note
 from fsl_fast.sources import is_path, list_sources
 from fsl_fast.store.checkpoints import Model, load_model, model_files
 from fsl_fast.store.classifiers import Classifier, Estimate, Label, kept_features, read_classifier, save_classifier
@@ -100,8 +100,8 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
         model = replace(model, head=head, adapter=None)
         if adapter:
             return self._adopt(fitting.fit_adapted(model, adapter, views, images, names, settings))
-        features = fitting.embed_support(model, images, range(len(images)), cached=True)
-        support = fitting.arrange(names, images.paths, images.digests, features)
+        features, spectra = fitting.embed_support(model, images, range(len(images)), cached=True)
+        support = fitting.arrange(names, images.paths, images.digests, features, spectra)
         return self._adopt(fitting.fit_head(model, support, settings))
 
     def add(self, X: Any, y: Any = None) -> Self:
@@ -109,9 +109,24 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         return self._adopt(fitting.extend(self.classifier_, *self._open(X, y)))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the images that get their label `y`. Numbers match the classes of folders named by numbers."""
+        predicted, labels = self.predict(X).tolist(), _labels(y)
+        if not labels or len(predicted) != len(labels):
+            raise InputError(f"Each image needs one label, but there are {len(predicted)} and {len(labels)}.")
+        if isinstance(predicted[0], str) != isinstance(labels[0], str):
+            try:
+                predicted, labels = [*map(float, predicted)], [*map(float, labels)]
+            except ValueError:
+                raise InputError(
+                    f"The labels, such as {labels[0]!r}, are not those of the classes, such as {predicted[0]!r}."
+                ) from None
+        return float(np.average(np.array(predicted) == np.array(labels), weights=sample_weight))
+
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         check_is_fitted(self)
-        save_classifier(output_file(path, overwrite), self.classifier_)
+        inputs = [*model_files(self.model), *self.classifier_.support.paths]
+        save_classifier(output_file(path, overwrite, inputs), self.classifier_)
 
     @classmethod
     def load(cls, path: PathLike, *, device: str | torch.device | None = None) -> Self:
@@ -133,16 +148,16 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
     @torch.no_grad()
     def judge(self, images: Iterator[np.ndarray]) -> Iterator[Judged]:
         decision = fitting.Decision(self.classifier_)
-        head, support = self.classifier_.model.head, self.classifier_.support
+        head, examples = self.classifier_.model.head, self.classifier_.support.examples
         if self.transductive:
             head = _transductive_form(head, self.balanced)
         batches = self._embed(images)
         if not self.transductive:
             outcomes = map(decision, batches)
         elif queries := [torch.cat(feature) for feature in zip(*batches, strict=True)]:
-            bank = [torch.cat(pair) for pair in zip(support.features, queries, strict=True)][: len(head.needs)]
-            known, unknown = torch.arange(len(bank[0]))[None].tensor_split([len(support.labels)], 1)
-            episode = Episodes(known, support.labels[None].cpu(), unknown, len(support.classes))
+            bank = [torch.cat(pair) for pair in zip(examples.features, queries, strict=True)][: len(head.needs)]
+            known, unknown = torch.arange(len(bank[0]))[None].tensor_split([len(examples.labels)], 1)
+            episode = Episodes(known, examples.labels[None].cpu(), unknown, len(self.classes_))
             outcomes = map(decision.weigh, head(bank, episode.to(bank[0].device)), [queries])
         else:
             return
@@ -168,7 +183,7 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
             raise InputError("--folds must be 2 or more, or 0 for no estimate.")
         numbers = {name: checked(name, getattr(self, name), int | None) for name in ("image_size", "bit_depth")}
         words = {"model": str(self.model), "head": self.head, "adapter": self.adapter, "views": self.views}
-        return {**words, **numbers, "folds": folds, "seed": checked("seed", self.seed, int)}
+        return {**words, **numbers, "folds": folds, "seed": checked("seed", self.seed, int) % 2**63}
 
     def _open(self, X: Any, y: Any) -> tuple[ImageSet, list[Label]]:
         """The distinct images, and the label of each."""
@@ -202,13 +217,11 @@ def _transductive_form(head: heads.Head, balanced: bool) -> heads.Head:
         head = heads.create(heads.TRANSDUCTIVE_FORMS[head.name], **head.options)
     if not head.transductive:
         raise InputError(f"'{head.name}' scores each image alone: drop --transductive, or fit with --head mix-ridge.")
-    if head.assumes_balance and not balanced:
+    if (head.assumes_balance or head.needs_every_class) and not balanced:
         raise InputError(
             f"'{head.name}' assumes that the images hold about as many of each class, and mislabels many if they do "
             "not. Add --balanced if they do. Otherwise drop --transductive, or fit with --head mix-ridge."
         )
-    if head.needs_every_class and not balanced:
-        note(f"If the images lack some of the classes, '{head.name}' does worse with --transductive than without.")
     return head
 
 
@@ -234,7 +247,9 @@ def fit(images: PathLike, out: PathLike, *, overwrite: bool = False, **options: 
     """Fit on a folder of class folders, or a path,label table, and save. The options are `FewShotClassifier`'s."""
     if Path(out).suffix.lower() == ".onnx":
         raise InputError(f"`fit` writes a .safetensors file, and `export` makes {out} of that: choose another --out.")
-    output_file(out, overwrite, [images, *model_files(options.get("model", DEFAULT_MODEL))])
+    source = Path(images).expanduser()
+    inputs = images_under(source) if source.is_dir() else [source]
+    output_file(out, overwrite, [*inputs, *model_files(options.get("model", DEFAULT_MODEL))])
     classifier = FewShotClassifier(**options).fit(images)
     classifier.save(out, overwrite=overwrite)
     return classifier

@@ -7,18 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_fast import backbones
 from fsl_fast.adapt import Adapter, Lesson
+from fsl_fast.adapt.base import Classified
 from fsl_fast.backbones import LOGITS, VECTOR
 from fsl_fast.data import ImageSet, load_pixels, make_views, normalise
-from fsl_fast.errors import InputError
+from fsl_fast.data.names import refuse_near_names
+from fsl_fast.errors import InputError, listing
 from fsl_fast.heads.base import Features, Head
+from fsl_fast.heads.meta_linear import order_of_appearance
 from fsl_fast.jobs import calibration
-from fsl_fast.jobs.embedding import embed, filled_banks
+from fsl_fast.jobs.embedding import Needs, embed, filled_banks
 from fsl_fast.jobs.estimate import estimate
-from fsl_fast.jobs.held_out import HeldOut, all_but, deal, hold_out, hold_out_evenly, score_folds, size_offsets
+from fsl_fast.jobs.held_out import HeldOut, deal, hold_out, hold_out_evenly, score_folds
+from fsl_fast.jobs.near_copies import SPECTRUM, WithSpectrum, class_sizes, group_near_copies
+from fsl_fast.jobs.size_offsets import size_offsets
 from fsl_fast.progress import bar, note
 from fsl_fast.store.checkpoints import Model
 from fsl_fast.store.classifiers import Calibration, Classifier, Label, Support, kept_features
@@ -32,47 +38,62 @@ class Decision(nn.Module):
         self.head, self.fitted, self.calibration = classifier.model.head, classifier.fitted, classifier.calibration
         self.known = vectors_of(self.head, classifier.support.features)
         self.offsets = self.known.new_tensor(self.calibration.offsets)
+        self.reach = self.known.new_tensor(self.calibration.reach)[classifier.support.labels]
 
     def forward(self, features: Features) -> tuple[Tensor, Tensor]:
         return self.weigh(self.head.score(self.fitted, features[: len(self.head.needs)]), features)
 
     def weigh(self, scores: Tensor, features: Features) -> tuple[Tensor, Tensor]:
-        nearest = calibration.distances(vectors_of(self.head, features), self.known).amin(1)
-        return (self.calibration.sharpness * (scores - self.offsets)).softmax(1), nearest / self.calibration.reach
+        novelty = (calibration.distances(vectors_of(self.head, features), self.known) / self.reach).amin(1)
+        return (self.calibration.sharpness * (scores - self.offsets)).softmax(1), novelty
 
 
 def vectors_of(head: Head, features: Features) -> Tensor:
     return features[kept_features(head).index(VECTOR)]
 
 
-def embed_support(model: Model, images: ImageSet, indices: Sequence[int], cached: bool) -> list[Tensor]:
-    needs = kept_features(model.head)
-    with filled_banks(model, images, indices, [needs], images.name, cached) as banks:
-        rows = [banks[needs].rows[images.digests[index]] for index in indices]
-        return [x[rows].to(model.backbone.device) for x in banks[needs].features()]
+def embed_support(model: Model, images: ImageSet, indices: Sequence[int], cached: bool) -> tuple[list[Tensor], Tensor]:
+    """The images' `kept_features`, and their spectra."""
+    wanted, both = [kept_features(model.head), (SPECTRUM,)], replace(model, backbone=WithSpectrum(model.backbone))
+    found = []
+    with filled_banks(both, images, indices, wanted, images.name, cached) as banks:
+        for bank in banks.values():
+            rows = [bank.rows[images.digests[index]] for index in indices]
+            found += [x[rows].to(model.backbone.device) for x in bank.features()]
+    return found[:-1], found[-1]
 
 
-def arrange(names: Sequence[Label], paths: Sequence[str], digests: Sequence[str], features: Features) -> Support:
-    """A support, from each image's label, path, digest and features, in any order."""
-    order = sorted(range(len(names)), key=lambda row: (names[row], digests[row]))
-    classes = sorted(set(names))
-    labels = torch.tensor([classes.index(names[row]) for row in order], device=features[0].device)
-    return Support(
-        classes, labels, [paths[r] for r in order], [digests[r] for r in order], [x[order] for x in features]
-    )
+def support_order(names: Sequence[Label], digests: Sequence[str]) -> list[int]:
+    """Class by class. All that is random follows this order, so the classes' names must have no part in it."""
+    firsts: dict[Label, str] = {}
+    for name, digest in zip(names, digests, strict=True):
+        firsts[name] = min(digest, firsts.get(name, digest))
+    return sorted(range(len(names)), key=lambda row: (firsts[names[row]], digests[row]))
+
+
+def arrange(
+    names: Sequence[Label], paths: Sequence[str], digests: Sequence[str], features: Features, spectra: Tensor
+) -> Support:
+    """A support, from each image's label, path, digest, features and spectrum, in any order."""
+    _check_finite(features)
+    order, classes = support_order(names, digests), sorted(set(names))
+    places = {name: place for place, name in enumerate(classes)}
+    labels = torch.tensor([places[names[row]] for row in order], device=features[0].device)
+    features, spectra = [x[order] for x in features], spectra[order]
+    groups = group_near_copies(labels, features, spectra)
+    return Support(classes, labels, [paths[r] for r in order], [digests[r] for r in order], features, spectra, groups)
 
 
 @torch.no_grad()
 def fit_head(model: Model, support: Support, settings: dict[str, Any]) -> Classifier:
     """On features from a backbone that has not seen these labels."""
-    head, features, labels, seed = model.head, support.features, support.labels, settings["seed"]
-    _check_finite(features)
-    held, offsets = hold_out(head, features, labels, seed), None
+    head, examples, seed = model.head, support.examples, settings["seed"]
+    held, offsets = hold_out(head, examples, seed), None
     if held:
-        offsets, others = size_offsets(head, features, labels, held, seed)
+        offsets, others = size_offsets(head, examples, held, seed)
         held = held._replace(scores=held.scores - others)
-    nearest = calibration.nearest_other(vectors_of(head, features))
-    return _calibrated(model, support, settings, held, nearest, offsets, hold_out_evenly(head, features, labels, seed))
+    between = calibration.distances_between_examples(vectors_of(head, support.features), support)
+    return _calibrated(model, support, settings, held, between, offsets, hold_out_evenly(head, examples, seed))
 
 
 @torch.no_grad()
@@ -86,36 +107,49 @@ def fit_adapted(
 ) -> Classifier:
     """The backbone is adapted once more for each fold, since it would otherwise know the held-out labels."""
     head, preprocessing, device, seed = model.head, model.preprocessing, model.backbone.device, settings["seed"]
-    needs = kept_features(head)
-    pixels = load_pixels(images, range(len(images)), preprocessing)
-    augmented = make_views(images, range(len(images)), views, preprocessing, seed).transpose(0, 1)
-    support = arrange(names, images.paths, images.digests, [pixels.to(device), augmented.to(device)])
-    (pixels, augmented), labels = support.features, support.labels
+    order = support_order(names, images.digests)  # an image's views are drawn by its place in the set
+    images, names = replace(images, entries=tuple(images.entries[row] for row in order)), [names[row] for row in order]
+    pixels = load_pixels(images, range(len(images)), preprocessing).to(device)
+    augmented = make_views(images, range(len(images)), views, preprocessing, seed).transpose(0, 1).to(device)
 
-    def adapt_to(rows: Tensor) -> tuple[backbones.Backbone, list[Tensor]]:
-        rows = _evened(rows, labels)
+    def features_of(backbone: backbones.Backbone, needs: Needs) -> list[Tensor]:
+        return embed(backbones.freeze(backbone), pixels, preprocessing, [needs])[needs]
+
+    unadapted = tuple(feature for feature in kept_features(head) if feature != LOGITS)
+    *features, spectra = features_of(WithSpectrum(model.backbone), (*unadapted, SPECTRUM))
+    before = arrange(names, images.paths, images.digests, features, spectra)
+
+    def adapt_without(fold: Tensor) -> tuple[backbones.Backbone, Support]:
+        rows = _evened(torch.isin(before.groups, fold, invert=True).nonzero()[:, 0], before.labels)
         seen = normalise(augmented[rows].transpose(0, 1).flatten(0, 1), preprocessing)
-        adapted = adapter(model.backbone, Lesson(seen, labels[rows].repeat(len(views)), len(support.classes), seed))
-        features = embed(backbones.freeze(adapted), pixels, preprocessing, [needs])[needs]
+        # Training magnifies even the rounding of a sum over the classes, so they are numbered without their names.
+        places = order_of_appearance(before.labels, len(before.classes))
+        adapted = adapter(
+            model.backbone, Lesson(seen, places[before.labels[rows]].repeat(len(views)), len(places), seed)
+        )
+        if isinstance(adapted, Classified):
+            adapted = Classified(adapted.body, adapted.weight[places], adapted.bias[places]).eval()
+        features = features_of(adapted, kept_features(head))
         _check_finite(features)
-        return adapted, features
+        return adapted, replace(before, features=features)
 
-    folds, scores, nearest = deal(labels, settings["folds"]), [], []
+    def distances_in(support: Support) -> Tensor:
+        return calibration.distances_between_examples(vectors_of(head, support.features), support)
+
+    folds, scores = deal(before.examples.labels, settings["folds"]), []
     if folds:
         note(f"The estimate needs {len(folds)} more runs of '{adapter.name}'. --folds 0 does without it.")
     with bar(f"{images.name}: {adapter.name}", len(folds) + 1) as advance:
-        for fold in folds:
-            rest = all_but(fold, len(labels))
-            features = adapt_to(rest)[1]
-            scores.append(score_folds(head, features, labels, [fold], seed))
-            vectors = vectors_of(head, features)
-            nearest.append(calibration.distances(vectors[fold], vectors[rest]).amin(1))
-            advance()
-        adapted, features = adapt_to(torch.arange(len(labels), device=device))
+        adapted, support = adapt_without(before.groups[:0])
+        between = distances_in(support)
         advance()
+        for fold in folds:
+            without = adapt_without(fold)[1]
+            scores.append(score_folds(head, without.examples, [fold], seed))
+            between[fold] = distances_in(without)[fold]
+            advance()
     held = HeldOut(torch.cat(folds), torch.cat(scores), f"{len(folds)}-fold, adapted anew") if folds else None
-    distances = torch.cat(nearest) if folds else calibration.nearest_other(vectors_of(head, features))
-    return _calibrated(replace(model, backbone=adapted), replace(support, features=features), settings, held, distances)
+    return _calibrated(replace(model, backbone=adapted), support, settings, held, between, adapted=True)
 
 
 @torch.no_grad()
@@ -125,33 +159,56 @@ def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classif
     if LOGITS in model.head.needs:
         raise InputError(f"The head '{model.head.name}' is part of the adapted network: fit again on all the images.")
     before = [known.classes[label] for label in known.labels.tolist()]
-    if len({isinstance(name, str) for name in (*before, *names)}) > 1:
-        raise InputError(
-            f"The new labels, such as {names[0]!r}, are not of the type of the old, such as {before[0]!r}."
-        )
-    new = [row for row, digest in enumerate(images.digests) if digest not in known.digests]
+    _check_new_labels(dict(zip(known.digests, before, strict=True)), images, names)
+    old_digests = set(known.digests)
+    new = [row for row, digest in enumerate(images.digests) if digest not in old_digests]
     if len(new) < len(images):
-        note(f"{images.name}: {len(images) - len(new)} images are in the classifier already, and keep their labels.")
+        note(f"{images.name}: {len(images) - len(new)} images are in the classifier already.")
     if not new:
         return old
     model.head.check([x.shape[1:] for x in known.features], len({*before, *(names[row] for row in new)}))
-    features = embed_support(model, images, new, cached=not old.adapted)
+    features, spectra = embed_support(model, images, new, cached=not old.adapted)
     support = arrange(
         before + [names[row] for row in new],
         known.paths + [images.paths[row] for row in new],
         known.digests + [images.digests[row] for row in new],
         [torch.cat(pair) for pair in zip(known.features, features, strict=True)],
+        torch.cat([F.pad(known.spectra, (0, spectra.shape[1] - known.spectra.shape[1])), spectra]),
     )
     if not old.adapted:
         return fit_head(model, support, old.settings)
     # The backbone knows the old labels, so no image can be held out of it any more.
-    kept = replace(old.calibration, offsets=[0.0] * len(support.classes), held_out=False)
+    old_reach = dict(zip(known.classes, old.calibration.reach, strict=True))
+    reach = [old_reach.get(name, max(old.calibration.reach)) for name in support.classes]
+    kept = replace(old.calibration, offsets=[0.0] * len(support.classes), reach=reach, held_out=False)
     return Classifier(model, support, _fit(model.head, support, old.settings), kept, None, old.settings)
+
+
+def _check_new_labels(known: dict[str, Label], images: ImageSet, names: Sequence[Label]) -> None:
+    """`known` has the label of each of the classifier's images, by its digest."""
+    classes = set(known.values())
+    if len({isinstance(name, str) for name in (*classes, *names)}) > 1:
+        raise InputError(
+            f"The new labels, such as {names[0]!r}, are not of the type of the old, such as {min(classes)!r}."
+        )
+    for name in set(names) - classes:  # one by one, since the old classes may be near each other already
+        for old_name in classes:
+            refuse_near_names([old_name, name], "The classifier, with these images,")
+    clashes = [
+        f"{path} is {known[digest]}, and not {name}"
+        for path, digest, name in zip(images.paths, images.digests, names, strict=True)
+        if known.get(digest, name) != name
+    ]
+    if clashes:
+        raise InputError(
+            "The classifier has these images under other labels. Leave them out, or fit again on the corrected "
+            f"images:{listing(clashes)}"
+        )
 
 
 def _evened(rows: Tensor, labels: Tensor) -> Tensor:
     """The rows, with those of smaller classes repeated until every class has as many as the largest."""
-    counts = labels[rows].bincount().tolist()
+    counts = class_sizes(labels[rows])
     return torch.cat([members[torch.arange(max(counts)) % len(members)] for members in rows.split(counts)])
 
 
@@ -164,7 +221,8 @@ def _check_finite(features: Features) -> None:
 
 
 def _fit(head: Head, support: Support, settings: dict[str, Any]) -> dict[str, Tensor]:
-    return head.fit(support.features[: len(head.needs)], support.labels, len(support.classes), settings["seed"])
+    examples = support.examples
+    return head.fit(examples.features[: len(head.needs)], examples.labels, len(support.classes), settings["seed"])
 
 
 def _calibrated(
@@ -172,16 +230,22 @@ def _calibrated(
     support: Support,
     settings: dict[str, Any],
     held: HeldOut | None,
-    nearest: Tensor,
+    between: Tensor,
     offsets: Tensor | None = None,
     even: HeldOut | None = None,
+    adapted: bool = False,
 ) -> Classifier:
-    head, fitted, summary = model.head, _fit(model.head, support, settings), None
+    head, examples, fitted, summary = model.head, support.examples, _fit(model.head, support, settings), None
     if held:
-        sharpness = calibration.fit_sharpness((even or held).scores, support.labels[(even or held).rows])
-        summary = estimate(support, held.rows, (sharpness * held.scores).softmax(1), held.method)
+        sharpness = calibration.fit_sharpness((even or held).scores, examples.labels[(even or held).rows])
+        summary = estimate(support, held.rows, sharpness * held.scores, held.method)
     else:
-        sharpness = calibration.guess_sharpness(head.score(fitted, support.features[: len(head.needs)]), support.labels)
+        own_scores = head.score(fitted, examples.features[: len(head.needs)])
+        vectors = vectors_of(head, examples.originals)
+        lead = calibration.ADAPTED_LEAD if adapted else calibration.one_shot_lead(vectors)
+        sharpness = calibration.guess_sharpness(own_scores, examples.labels, lead)
     shifts = [0.0] * len(support.classes) if offsets is None else offsets.tolist()
-    calibrated = Calibration(sharpness, shifts, calibration.fit_reach(nearest), held is not None)
-    return Classifier(model, support, fitted, calibrated, summary, settings)
+    reach = calibration.fit_reach(between, examples.labels, settings["seed"])
+    return Classifier(
+        model, support, fitted, Calibration(sharpness, shifts, reach, held is not None), summary, settings
+    )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from fsl_fast.errors import listing
-from fsl_fast.store.classifiers import Classifier, Estimate
+from fsl_fast.store.classifiers import Classifier, Estimate, Support
 
 WIDEST_MATRIX = 12  # classes; beyond it, only the confused pairs are listed
 
@@ -53,6 +53,13 @@ def _findings(names: Sequence[str], estimate: Estimate) -> list[str]:
     return paragraphs
 
 
+def _near_copies(support: Support) -> list[str]:
+    groups: dict[int, list[str]] = {}
+    for group, path in zip(support.groups.tolist(), support.paths, strict=True):
+        groups.setdefault(group, []).append(path)
+    return sorted(_shown(f"{min(paths)} and {len(paths) - 1} more") for paths in groups.values() if len(paths) > 1)
+
+
 def describe(classifier: Classifier) -> str:
     support, settings, size = classifier.support, classifier.settings, classifier.model.preprocessing.size
     adapter = f", adapter {settings['adapter']}" if classifier.adapted else ""
@@ -60,8 +67,11 @@ def describe(classifier: Classifier) -> str:
         f"{len(support.classes)} classes from {len(support.paths)} images: "
         f"{_shown(settings['model'])} at {size} px, head {settings['head']}{adapter}."
     )
+    paragraphs, names = [title], [*map(_shown, support.classes)]
+    if copies := _near_copies(support):
+        paragraphs.append(f"Each of these groups of near-copies counts as one image:{listing(copies)}")
     if classifier.estimate:
-        return "\n\n".join([title, *_findings([*map(_shown, support.classes)], classifier.estimate)])
-    single = int(support.counts.max()) == 1
+        return "\n\n".join([*paragraphs, *_findings(names, classifier.estimate)])
+    single = len(support.examples.labels) == len(support.classes)
     reason = "no class has a second image to hold out" if single else "the network has been adapted to these labels"
-    return f"{title}\n\nThere is no estimate of accuracy, and probabilities are not calibrated: {reason}."
+    return "\n\n".join([*paragraphs, f"There is no estimate of accuracy, and probabilities are a guess: {reason}."])

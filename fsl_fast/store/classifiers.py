@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -29,34 +30,53 @@ def kept_features(head: heads.Head) -> tuple[Feature, ...]:
     return head.needs if VECTOR in head.needs else (*head.needs, VECTOR)
 
 
+class Examples(NamedTuple):
+    """What a head learns from, and what is held out of it: a row for each image, or each group of near-copies."""
+
+    features: list[Tensor]  # of a group, the mean
+    originals: list[Tensor]  # of the image that stands for the group when it is held out
+    labels: Tensor
+    rows: Tensor  # that image's place in the support
+
+
 @dataclass(frozen=True)
 class Support:
-    """Distinct images in order of class, then of digest, so that the order in which they came changes nothing."""
+    """Distinct images, class by class, in an order that their pixels decide, and not their names or their classes'."""
 
     classes: list[Label]  # sorted
     labels: Tensor  # [S]: places in `classes`
     paths: list[str]
     digests: list[str]  # of the decoded pixels
     features: list[Tensor]  # one for each of `kept_features`
+    spectra: Tensor  # [S,D], by which near-copies are known; format 1 has none, and D is then 0
+    groups: Tensor  # [S]: near-copies share a number, counted up in order of appearance
 
-    @property
-    def counts(self) -> Tensor:
-        return self.labels.bincount()
+    @cached_property
+    def examples(self) -> Examples:
+        sizes = self.groups.bincount()
+        rows = self.groups.argsort(stable=True)[sizes.cumsum(0) - sizes]
+        if len(rows) == len(self.groups):
+            return Examples(self.features, self.features, self.labels, rows)
+        means = [
+            x.new_zeros(len(rows), *x.shape[1:]).index_add_(0, self.groups, x) / sizes.view(-1, *[1] * (x.ndim - 1))
+            for x in self.features
+        ]
+        return Examples(means, [x[rows] for x in self.features], self.labels[rows], rows)
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """probabilities = softmax(sharpness * (scores - offsets)), and novelty = distance / reach."""
+    """probabilities = softmax(sharpness * (scores - offsets)), and novelty is the least distance / reach."""
 
     sharpness: float
     offsets: list[float]  # what each class's score owes to its number of images
-    reach: float
+    reach: list[float]  # of each class's images; a small class must reach further to cover as much
     held_out: bool  # whether held-out scores set the sharpness; otherwise it is a guess
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """A support image that, when held out, was confidently given another label."""
+    """A support image that, when held out, makes another label likelier than its own, although few labels are wrong."""
 
     path: str
     label: Label
@@ -128,6 +148,8 @@ def save_classifier(path: Path, classifier: Classifier) -> None:
         **{f"fitted.{name}": tensor for name, tensor in classifier.fitted.items()},
         **{f"support.{place}": tensor for place, tensor in enumerate(support.features)},
         "support.labels": support.labels,
+        "support.spectra": support.spectra,
+        "support.groups": support.groups,
     }
     tensor_file.write(path, KIND, description, tensors)
 
@@ -144,7 +166,8 @@ def read_classifier(path: Path, device: torch.device) -> Classifier:
 
 def _restore(path: Path, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> Classifier:
     backbone = backbones.create(description["backbone"]["name"], pretrained=False, **description["backbone"]["options"])
-    head = heads.create(description["head"]["name"], **description["head"]["options"])
+    name, options = description["head"]["name"], description["head"]["options"]
+    head = heads.create(name, **{**getattr(heads.HEADS.get(name), "former_defaults", {}), **options})
     for role, part in ("backbone", backbone), ("head", head):
         fill(part.to(device), tensor_file.section(tensors, role), f"{path} is damaged")
     if tuned := tensor_file.section(tensors, "tuned"):
@@ -154,12 +177,23 @@ def _restore(path: Path, description: dict[str, Any], tensors: dict[str, Tensor]
             f"{path} holds other features than '{head.name}' reads here: use fsl_fast {description['version']}."
         )
     features = [tensors[f"support.{place}"] for place in range(len(description["features"]))]
+    if not isinstance(description["calibration"]["reach"], list):
+        _migrate_format_1(description, tensors)
+    by_image = {name: tensors[f"support.{name}"] for name in ("labels", "spectra", "groups")}
     estimate = description["estimate"]
     return Classifier(
         Model(backbone.eval(), Preprocessing(**description["preprocessing"]), head),
-        Support(**description["support"], labels=tensors["support.labels"], features=features),
+        Support(**description["support"], **by_image, features=features),
         tensor_file.section(tensors, "fitted"),
         Calibration(**description["calibration"]),
         estimate and Estimate(**{**estimate, "suspects": [Suspect(**one) for one in estimate["suspects"]]}),
         description["settings"],
     )
+
+
+def _migrate_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """It has one reach for all classes, and its head was fitted on each image as an example of its own."""
+    calibration, labels = description["calibration"], tensors["support.labels"]
+    calibration["reach"] = [calibration["reach"]] * len(description["support"]["classes"])
+    tensors["support.spectra"] = torch.zeros(len(labels), 0, device=labels.device)
+    tensors["support.groups"] = torch.arange(len(labels), device=labels.device)

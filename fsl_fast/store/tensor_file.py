@@ -14,12 +14,12 @@ from torch import Tensor
 from fsl_fast.errors import InputError, out_of_memory
 from fsl_fast.files import atomic
 
-FORMAT = 1
+FORMATS = {"checkpoint": 1, "classifier": 2}  # the newest of each kind
 LONGEST_HEADER = 100_000_000  # bytes; the limit of safetensors
 
 
 def write(path: Path, kind: str, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    metadata = {"format": str(FORMAT), "kind": kind, "fsl_fast": json.dumps(description)}
+    metadata = {"format": str(FORMATS[kind]), "kind": kind, "fsl_fast": json.dumps(description)}
     # Cloned because safetensors refuses tied weights.
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with atomic(path) as partial:
@@ -32,9 +32,9 @@ def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
             metadata = file.metadata() or {}
             if "fsl_fast" not in metadata:
                 raise InputError(f"{path} was not written by fsl_fast: pass a run folder, a {kind} or timm/NAME.")
-            check_format(path, metadata.get("format"), FORMAT)
             if metadata.get("kind") != kind:
                 raise InputError(f"{path} is a {metadata.get('kind')}, but a {kind} is needed here.")
+            check_format(path, metadata.get("format"), FORMATS[kind])
             return json.loads(metadata["fsl_fast"]), {name: file.get_tensor(name) for name in file.offset_keys()}
     except (SafetensorError, OSError, json.JSONDecodeError) as error:
         if out_of_memory(error):
@@ -54,8 +54,9 @@ def has_kind(path: Path, kind: str) -> bool:
 
 
 def check_format(path: Path, found: object, known: int) -> None:
-    if str(found) != str(known):
-        raise InputError(f"{path} has format {found}, and this version reads format {known}: upgrade fsl_fast.")
+    """`known` is the newest, and every earlier format is read too."""
+    if str(found) not in map(str, range(1, known + 1)):
+        raise InputError(f"{path} has format {found}, and this version reads up to format {known}: upgrade fsl_fast.")
 
 
 def section(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from PIL import Image
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score
 from sklearn.model_selection import cross_val_score
 
 import fsl_fast
@@ -106,6 +107,52 @@ def test_every_head_fits_and_its_file_stands_alone(head, stripes, queries, tmp_p
     np.testing.assert_allclose(loaded.predict_proba(queries[0][7]), loaded.predict_proba(queries[0])[7:8], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"head": head} for head in ("linear", "cosine", "mix-ridge")]
+    + [{"head": "tuned", "adapter": TUNING, "views": "S,SJH", "folds": 2}],
+    ids=lambda options: options["head"],
+)
+def test_renaming_classes_changes_nothing(options, model, stripes, queries):
+    paths, names = listed(stripes / "test", range(8), slice(3))
+    paths, names = paths[5:-3], names[5:-3]  # of 3, 8 and 5 images
+    renamed = [{"test0": "c", "test1": "a", "test2": "b"}[name] for name in names]
+    first, second = (FewShotClassifier(model, **options).fit(paths, y).assess(queries[0]) for y in (names, renamed))
+    np.testing.assert_allclose(second.probabilities[:, [2, 0, 1]], first.probabilities, atol=1e-4)
+    np.testing.assert_allclose(second.novelty, first.novelty, rtol=1e-4)
+
+
+def test_numbers_score_a_fit_on_folders_named_by_numbers(model, stripes, tmp_path):
+    classifier = FewShotClassifier(model).fit(copy_some(stripes / "test", tmp_path, names=["0", "1"]))
+    paths, numbers = listed(stripes / "test", QUERIES, slice(2))[0], [0, 0, 0, 1, 1, 1, 1, 1]
+    expected = accuracy_score([*map(str, numbers)], classifier.predict(paths), sample_weight=range(8))
+    assert 0 < expected < 1
+    for y in numbers, np.array(numbers, float), torch.tensor(numbers), [*map(str, numbers)]:
+        assert classifier.score(paths, y, sample_weight=range(8)) == pytest.approx(expected)
+    with pytest.raises(InputError, match="not those of the classes"):
+        FewShotClassifier(model).fit(paths, list("aaaabbbb")).score(paths, numbers)
+
+
+def test_adding_refuses_labels_that_contradict_the_old(model, support, queries):
+    classifier = FewShotClassifier(model).fit(*support)
+    with pytest.raises(InputError, match="Test0 / test0"):
+        classifier.add(queries[0][:1], ["Test0"])
+    with pytest.raises(InputError, match=r"0\.png is test0, and not test1"):
+        classifier.add(support[0][:1], ["test1"])
+    assert len(classifier.classifier_.support.paths) == 24
+
+
+def test_a_fit_never_replaces_one_of_its_images(model, stripes, tmp_path):
+    folder = copy_some(stripes / "test", tmp_path / "images", names="ab")
+    rows = [f"{path},{path.parent.name}" for path in folder.glob("*/*")]
+    (table := tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    before = (image := folder / "a" / "0.png").read_bytes()
+    for source in folder, table:
+        with pytest.raises(InputError, match="an input of this job"):
+            fsl_fast.fit(source, image, model=model, overwrite=True)
+    assert image.read_bytes() == before
+
+
 def test_adding_embeds_only_what_is_new_and_equals_a_whole_fit(model, stripes, support, queries, tmp_path, monkeypatch):
     whole = FewShotClassifier(model).fit(*support)
     FewShotClassifier(model).fit(*listed(stripes / "test", range(3), slice(2, None))).save(tmp_path / "part")
@@ -126,8 +173,8 @@ def test_fine_tuning_changes_the_network_and_is_repeated_for_each_fold(model, st
     )
     images = listed(stripes / "test", SUPPORT, slice(3))
     tuned = FewShotClassifier(model, head="mct", adapter=TUNING, views="S,SH", folds=2).fit(*images)
-    assert [len(lesson) for lesson in lessons] == [2 * 6, 2 * 6, 2 * 12]
-    assert not (lessons[0][:, None] == lessons[1]).flatten(2).all(2).any()
+    assert [len(lesson) for lesson in lessons] == [2 * 12, 2 * 6, 2 * 6]
+    assert not (lessons[1][:, None] == lessons[2]).flatten(2).all(2).any()
     assert tuned.estimate_.method.startswith("2-fold")
     plain = FewShotClassifier(model, head="mct").fit(*images)
     assert np.abs(tuned.predict_proba(queries[0]) - plain.predict_proba(queries[0])).max() > 0.01
@@ -137,7 +184,7 @@ def test_fine_tuning_changes_the_network_and_is_repeated_for_each_fold(model, st
 
 
 def test_only_a_transductive_call_lets_images_inform_each_other(model, support, queries):
-    classifier = FewShotClassifier(model, head="mct", transductive=True).fit(*support)
+    classifier = FewShotClassifier(model, head="mct", transductive=True, balanced=True).fit(*support)
     together = classifier.predict_proba(queries[0])
     assert np.abs(together[:2] - classifier.predict_proba(queries[0][:2])).max() > 1e-3
     assert classifier.predict_proba(queries[0][0]).shape == (1, 6)

@@ -10,7 +10,7 @@ from fsl_fast import heads
 from fsl_fast.jobs import calibration, fitting, held_out
 from fsl_fast.jobs.estimate import estimate, interval
 from fsl_fast.store.checkpoints import Model
-from fsl_fast.store.classifiers import kept_features
+from fsl_fast.store.classifiers import Examples, kept_features
 from python_tests.heads.cases import make_bank, make_head
 
 WIDTH = 40
@@ -22,10 +22,13 @@ def clouds(head, counts, centres):
     return [1 + centres[labels] + torch.randn(len(labels), WIDTH) for _ in kept_features(head)], labels
 
 
-def fit(head, features, labels):
+def arrange(features, labels):
     ids = [f"{row:04}" for row in range(len(labels))]
-    support = fitting.arrange(labels.tolist(), ids, ids, features)
-    return fitting.fit_head(Model(None, None, head), support, {"seed": 0})
+    return fitting.arrange(labels.tolist(), ids, ids, features, torch.zeros(len(labels), 0))
+
+
+def fit(head, features, labels):
+    return fitting.fit_head(Model(None, None, head), arrange(features, labels), {"seed": 0})
 
 
 def draws(head, counts, separation, count):
@@ -45,11 +48,10 @@ def test_the_interval_is_clopper_and_pearsons(right, trials):
 
 def test_accuracy_and_confusions_are_scikit_learns():
     torch.manual_seed(0)
-    labels, probabilities = torch.tensor([0] * 3 + [1] * 12 + [2] * 5), torch.randn(20, 3).softmax(1)
-    support = fitting.arrange(labels.tolist(), [""] * 20, [""] * 20, [probabilities])
-    found = estimate(support, torch.arange(20), probabilities, "")
-    assert found.accuracy == pytest.approx(balanced_accuracy_score(labels, probabilities.argmax(1)))
-    assert found.confusion == confusion_matrix(labels, probabilities.argmax(1)).tolist()
+    labels, logits = torch.tensor([0] * 3 + [1] * 12 + [2] * 5), torch.randn(20, 3)
+    found = estimate(arrange([torch.eye(20)], labels), torch.arange(20), logits, "")
+    assert found.accuracy == pytest.approx(balanced_accuracy_score(labels, logits.argmax(1)))
+    assert found.confusion == confusion_matrix(labels, logits.argmax(1)).tolist()
 
 
 @pytest.mark.parametrize("name", ["mix-ridge", "logistic", "mct"])
@@ -59,7 +61,7 @@ def test_a_held_out_score_is_that_of_a_fit_without_the_image(name, most, monkeyp
     monkeypatch.setattr(held_out, "FOLDS_BEYOND", 4)
     head, labels = make_head(name), torch.tensor([0, 0, 0, 0, 1, 2, 2, 3, 3, 3])
     features = [x[:10] for x in make_bank(head)]
-    held = held_out.hold_out(head, features, labels, 0)
+    held = held_out.hold_out(head, Examples(features, features, labels, torch.arange(10)), 0)
     folds = [[0, 5, 9], [1, 6], [2, 7], [3, 8]] if most == 8 else [[row] for row in range(10) if row != 4]
     assert held.rows.tolist() == [row for fold in folds for row in fold]
     expected = []
@@ -109,7 +111,54 @@ def test_a_few_right_answers_give_no_certainty():
 
 
 def test_a_near_copy_in_the_support_does_not_widen_what_counts_as_familiar():
-    support = torch.randn(25, 64, generator=torch.Generator().manual_seed(0)) + 1
-    with_copy = torch.cat([support, support[:1] + 0.01])
-    clean, copied = (calibration.fit_reach(calibration.nearest_other(images)) for images in (support, with_copy))
-    assert copied == pytest.approx(clean, rel=0.1)
+    torch.manual_seed(0)
+    head, labels = heads.create("ridge"), torch.arange(5).repeat_interleave(5)
+    support = torch.randn(25, 64) + 1
+    clean = fit(head, [support], labels)
+    copied = fit(head, [torch.cat([support, support[:1] + 0.01])], torch.cat([labels, labels[:1]]))
+    assert copied.calibration.reach == pytest.approx(clean.calibration.reach, rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["mix-ridge", "mct"])
+def test_a_group_of_near_copies_is_fitted_as_its_mean_and_held_out_as_one_of_its_images(name):
+    head, labels = make_head(name), torch.arange(3).repeat_interleave(4)
+    firsts = [x[:12] for x in make_bank(head)]
+    seconds = [x + 0.2 * torch.randn_like(x) for x in firsts]
+    ids = [f"{row:02}{copy}" for copy in "ab" for row in range(12)]
+    both = [torch.cat(pair) for pair in zip(firsts, seconds, strict=True)]
+    support = fitting.arrange(labels.tolist() * 2, ids, ids, both, torch.eye(12).repeat(2, 1))
+    assert support.groups.tolist() == [row for row in range(12) for _ in "ab"]
+    held = held_out.hold_out(head, support.examples, 0)
+    for row in range(12):
+        rest = [other for other in range(12) if other != row]
+        fitted = head.fit([(a + b)[rest] / 2 for a, b in zip(firsts, seconds, strict=True)], labels[rest], 3)
+        torch.testing.assert_close(
+            held.scores[[row]], head.score(fitted, [x[[row]] for x in firsts]), atol=1e-3, rtol=0
+        )
+
+
+def test_a_large_class_does_not_make_the_small_ones_unfamiliar():
+    """Its images are alike, as the good parts of a production line are, and the faults of the others are not."""
+    torch.manual_seed(0)
+    head, alarms = heads.create("prototype"), []
+    for _ in range(20):
+        centres, spreads = 3 + torch.randn(3, WIDTH), torch.tensor([0.7, 1, 1])[:, None]
+        labels, truth = (torch.arange(3).repeat_interleave(torch.tensor(n)) for n in ([150, 3, 3], [100] * 3))
+        support, queries = (centres[y] + spreads[y] * torch.randn(len(y), WIDTH) for y in (labels, truth))
+        alarms.append((fitting.Decision(fit(head, [support], labels))([queries])[1] > 1).view(3, 100).float().mean(1))
+    assert torch.stack(alarms).mean(0).max() < 2 * calibration.FALSE_ALARMS
+
+
+@pytest.mark.parametrize("separation", [1, 1.5, 2, 3])
+def test_sound_labels_are_seldom_doubted_however_hard_the_classes(separation):
+    runs = draws(heads.create("ridge"), [20] * 5, separation, 20)
+    assert np.mean([len(classifier.estimate.suspects) / 100 for classifier, *_ in runs]) < 0.025
+
+
+def test_a_wrong_label_is_found_among_classes_that_are_clear():
+    torch.manual_seed(0)
+    head = heads.create("ridge")
+    for _ in range(10):
+        features, labels = clouds(head, [5] * 5, 2 * torch.randn(5, WIDTH))
+        labels[4] = 1
+        assert [(one.path, one.predicted) for one in fit(head, features, labels).estimate.suspects] == [("0004", 0)]

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import fsl_fast
-from fsl_fast import FewShotClassifier, InputError
+from fsl_fast import Episodes, FewShotClassifier, InputError, heads
 from python_tests.jobs.classifier_cases import copy_some, listed, untrained
 
 
@@ -13,7 +14,9 @@ def model(tmp_path_factory):
     return untrained(tmp_path_factory.mktemp("model") / "model", pools=3)
 
 
-@pytest.mark.parametrize("head", ["tim", "alpha-tim:steps=20", "pt-map", "bd-cspn", "laplacianshot"])
+@pytest.mark.parametrize(
+    "head", ["tim", "alpha-tim:steps=20", "pt-map", "bd-cspn", "laplacianshot", "mct", "rdc", "ldp:rounds=7"]
+)
 def test_a_head_that_assumes_balance_needs_it_declared(head, model, stripes, tmp_path):
     folder = copy_some(stripes / "test", tmp_path / "images", each=2)
     fsl_fast.fit(folder, tmp_path / "fitted", model=model, head=head)
@@ -25,13 +28,12 @@ def test_a_head_that_assumes_balance_needs_it_declared(head, model, stripes, tmp
     assert np.abs(together.probabilities - alone.probabilities).max() > 1e-3
 
 
-@pytest.mark.parametrize(("head", "warns"), [("mct", True), ("rdc", True), ("mix-ridge", False)])
-def test_a_head_that_needs_every_class_says_so(head, warns, model, stripes, capsys):
-    paths, labels = listed(stripes / "test", [0, 1])
-    classifier = FewShotClassifier(model, head=head, transductive=True).fit(paths[::2], labels[::2])
-    for balanced in False, True:
-        classifier.set_params(balanced=balanced).predict(paths)
-        assert ("lack some of the classes" in capsys.readouterr().err) == (warns and not balanced)
+def test_rdc_takes_two_sparse_support_images_and_one_query():
+    torch.manual_seed(0)
+    vectors, rows = (torch.randn(30, 576) - 1).relu(), torch.arange(30).view(10, 3)
+    vectors[2::3] += vectors[1::3]
+    scores = heads.create("rdc")([vectors], Episodes(rows[:, :2], torch.arange(2).repeat(10, 1), rows[:, 2:], 2))
+    assert (scores.argmax(2) == 1).all()
 
 
 def test_the_default_head_needs_no_declaration(model, stripes):

@@ -1,6 +1,7 @@
-"""classifier-1.safetensors was written by version 0.1.0. Later versions must open it, so it is never made again.
+"""classifier-N.safetensors is of format N. Later versions must open both, so they are never made again.
 
-It is mix-ridge on a conv64f with random weights, fitted on gratings 0 to 2 of each class.
+Each is mix-ridge on one conv64f with random weights, fitted on gratings 0 to 2 of each class. That of format 2 also has
+gratings 4 to 8 of "level", and a near-copy of grating 0 of "upright".
 """
 
 import json
@@ -31,14 +32,32 @@ def test_a_file_of_format_1_predicts_as_it_did_and_can_grow():
     assert classifier.estimate_.method == "leave-one-out"
     between = [grating(angle, 3) for angle in (0.4, 1.15)]
     np.testing.assert_allclose(classifier.predict_proba(between), PROBABILITIES, atol=1e-3)
+    np.testing.assert_allclose(classifier.assess(between).novelty, [0.3860, 0.3628], atol=1e-3)
     classifier.add([grating(-0.8, number) for number in range(3)], ["leaning"] * 3)
     assert classifier.predict([grating(-0.8, 3), grating(0.8, 3)]).tolist() == ["leaning", "slanted"]
+
+
+def test_a_file_of_format_1_is_saved_again_without_change(tmp_path):
+    FewShotClassifier.load(STORED, device="cpu").save(tmp_path / "again")
+    between = [grating(angle, 3) for angle in (0.4, 1.15)]
+    first, again = (FewShotClassifier.load(path, device="cpu").assess(between) for path in (STORED, tmp_path / "again"))
+    np.testing.assert_array_equal(again.probabilities, first.probabilities)
+    np.testing.assert_array_equal(again.novelty, first.novelty)
+
+
+def test_a_file_of_format_2_predicts_as_it_did_and_knows_its_copies():
+    classifier = FewShotClassifier.load(STORED.with_name("classifier-2.safetensors"), device="cpu")
+    found = classifier.assess([grating(angle, 3) for angle in (0.4, 1.15)])
+    np.testing.assert_allclose(found.probabilities, [[0.0065, 0.8318, 0.1618], [0.4966, 0.4804, 0.0230]], atol=1e-3)
+    np.testing.assert_allclose(found.novelty, [0.4904, 0.4610], atol=1e-3)
+    classifier.add([grating(0.8, 1) - 2], ["slanted"])
+    assert (len(classifier.classifier_.support.paths), np.sum(classifier.estimate_.confusion)) == (16, 14)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda metadata, description, tensors: metadata.update(format="2"), "upgrade"),
+        (lambda metadata, description, tensors: metadata.update(format="3"), "upgrade"),
         (lambda metadata, description, tensors: description["features"].pop(), "other features"),
         (lambda metadata, description, tensors: description.pop("calibration"), "damaged"),
         (lambda metadata, description, tensors: tensors.pop("support.labels"), "damaged"),

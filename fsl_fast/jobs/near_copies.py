@@ -1,0 +1,119 @@
+"""Images of one class that show the same thing again, such as frames of a video, or a photo saved twice.
+
+Two signs are used. The pixels tell a shifted, rescaled or recompressed copy with near certainty, whatever the network.
+The features tell a turned or zoomed one, where that leaves it much nearer than the rest of its class.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from fsl_fast.backbones import Backbone, Feature
+from fsl_fast.heads.base import Features
+from fsl_fast.heads.mix_ridge import standardise
+
+SIDE = 64  # pixels
+LOWEST_FREQUENCY, HIGHEST_FREQUENCY = 2, 24  # cycles across the image
+SAME_SCENE = 0.5  # the correlation of two spectra: 0.7 and up for a shifted copy, under 0.2 for other images
+# Shares of the usual distance within a class. Other images come much nearer in one feature than in several at once.
+NEAR_IN_SEVERAL, NEAR_IN_ONE = 0.35, 0.2
+
+
+class Spectrum(Feature):
+    """The fine pattern in the sizes of an image's Fourier coefficients, as a unit vector. It has no stage to read."""
+
+
+SPECTRUM = Spectrum("vector")
+
+
+def spectrum(images: Tensor) -> Tensor:
+    """[B,3,H,W] -> [B,D]. A shift changes only the coefficients' phases, and the image cannot be seen without them."""
+    grey = F.interpolate(images.mean(1, keepdim=True), (SIDE, SIDE), mode="bilinear", antialias=True)[:, 0]
+    window = torch.hann_window(SIDE + 2, periodic=False, device=images.device)[1:-1]
+    # Shading, and the step at the border, would drown the detail.
+    sizes = torch.fft.fft2((grey - _blurred(grey, SIDE / 16, wrap=False)) * window[:, None] * window).abs()
+    # Images of one kind share the trend of their spectra, and only copies share what is left.
+    pattern = sizes / (_blurred(sizes, 1.5, wrap=True) + 1e-3)
+    pattern = pattern.clamp(max=1.5)  # or the few peaks of a regular texture would outweigh the rest
+    frequencies = torch.fft.fftfreq(SIDE, 1 / SIDE, device=images.device)
+    radii = torch.hypot(frequencies[:, None], frequencies)
+    kept = (radii >= LOWEST_FREQUENCY) & (radii <= HIGHEST_FREQUENCY) & (frequencies >= 0)  # the other half repeats it
+    return standardise(pattern[:, kept])
+
+
+def _blurred(squares: Tensor, sigma: float, wrap: bool) -> Tensor:
+    places = torch.arange(SIDE, dtype=squares.dtype, device=squares.device)
+    apart = (places[:, None] - places).abs()
+    if wrap:
+        apart = torch.minimum(apart, SIDE - apart)
+    gaussian = (-apart.square() / (2 * sigma**2)).softmax(1)
+    return gaussian @ squares @ gaussian.T
+
+
+class WithSpectrum(Backbone):
+    """A backbone that also supplies `SPECTRUM`, so that it shares the features' decoding and their cache."""
+
+    def __init__(self, body: Backbone) -> None:
+        super().__init__()
+        self.body = body
+
+    def digest(self) -> str:
+        return self.body.digest()
+
+    def extract(self, images: Tensor, features: Sequence[Feature]) -> list[Tensor]:
+        learned = iter(self.body.extract(images, [feature for feature in features if feature != SPECTRUM]))
+        return [spectrum(images) if feature == SPECTRUM else next(learned) for feature in features]
+
+    def shapes(self, features: Sequence[Feature], size: int) -> list[tuple[int, ...]]:
+        if tuple(features) == (SPECTRUM,):
+            return [tuple(spectrum(torch.zeros(1, 3, SIDE, SIDE)).shape[1:])]
+        return self.body.shapes(features, size)
+
+
+def group_near_copies(labels: Tensor, features: Features, spectra: Tensor) -> Tensor:
+    """[S]: each image's group, numbered in order of appearance. The images of a class are next to each other.
+
+    A copy of a copy is in the same group. An image whose spectrum is not known has one of zeros.
+    """
+    groups, count = [], 0
+    for members in torch.arange(len(labels), device=labels.device).split(class_sizes(labels)):
+        linked = _same_pixels(spectra, members) | _same_features([x[members] for x in features])
+        found, places = connected_components(linked.cpu().numpy(), directed=False)
+        groups.append(torch.from_numpy(places).long() + count)
+        count += found
+    return torch.cat(groups).to(labels.device)
+
+
+def class_sizes(labels: Tensor) -> list[int]:
+    """In the order in which the classes' images come, which is not that of their labels."""
+    return labels.unique_consecutive(return_counts=True)[1].tolist()
+
+
+def _same_pixels(spectra: Tensor, members: Tensor) -> Tensor:
+    correlations = spectra[members] @ spectra.T
+    within = correlations[:, members]
+    # A fixed camera makes all its images alike, and tiny ones are alike by chance. Both show in the other classes.
+    rivals = correlations.index_fill(1, members, 0).amax(1)
+    rivals = torch.maximum(rivals[:, None], rivals)
+    usual = _usual(within).clamp(min=0, max=SAME_SCENE)  # high among drawings of one kind, and in a single video
+    return (rivals < SAME_SCENE) & (within > SAME_SCENE + torch.maximum(rivals, usual) / 2)
+
+
+def _same_features(features: Features) -> Tensor:
+    units = [standardise(x.flatten(1).double()) for x in features]
+    each = torch.stack([(1 - x @ x.T).clamp(min=0) for x in units])
+    distances = (each / each.mean((1, 2), keepdim=True).clamp(min=1e-12)).sum(0)
+    usual = -_usual(-distances)
+    share = NEAR_IN_SEVERAL if len(features) > 1 else NEAR_IN_ONE
+    return distances < share * usual
+
+
+def _usual(likeness: Tensor) -> Tensor:
+    """[n,n]: for each pair, the higher of its two images' median likenesses to the others."""
+    medians = likeness.clone().fill_diagonal_(torch.nan).nanmedian(1).values
+    return torch.maximum(medians[:, None], medians)
