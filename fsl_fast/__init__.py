@@ -3,10 +3,13 @@
 The public names load on first use, so that `fsl-fast --help` and `fsl_fast.images` import no torch.
 """
 
+import os
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime would otherwise report each session to its makers
 
 _MODULES = ("adapt", "backbones", "data", "distributed", "heads", "images", "methods", "ops", "runtime")
 _HOMES = {

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, out_of_memory
 from fsl_fast.progress import console
 
 T = TypeVar("T")
@@ -72,6 +72,8 @@ def _exchanging() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if out_of_memory(error):
+            raise
         raise InputError(
             f"Process {rank()} lost touch with another ({str(error).splitlines()[0]}). "
             "Start the job again to continue it; `train` needs --resume."

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fsl_fast.cores import limited
 from fsl_fast.errors import InputError, listing
 from fsl_fast.images import UnreadableImage
 from fsl_fast.sources import Source, check_sources, list_sources
@@ -117,7 +118,7 @@ class Predictor:
                         waiting.append(source.name)
                         yield outcome
 
-        with ThreadPoolExecutor(DECODED_AT_ONCE) as pool:
+        with ThreadPoolExecutor(limited(DECODED_AT_ONCE)) as pool:
             for probabilities, novelty in self.judge(readable(pool)):
                 yield Predictions(self.classes_, [waiting.popleft() for _ in novelty], probabilities, novelty, [])
         yield Predictions(self.classes_, [], np.empty((0, len(self.classes_))), np.empty(0), unreadable)

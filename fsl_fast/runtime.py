@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from fsl_fast.cores import thread_limit
-from fsl_fast.errors import InputError
+from fsl_fast.errors import InputError, out_of_memory
 from fsl_fast.files import PathLike
 from fsl_fast.images import resized
 from fsl_fast.predictor import Judged, Predictor
@@ -47,6 +47,8 @@ class Classifier(Predictor):
         except ImportError:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
+            if out_of_memory(error):
+                raise
             raise InputError(
                 f"{path} cannot be loaded. Pass a file that `fsl-fast fit` or `fsl-fast export` wrote. ({error})"
             ) from error

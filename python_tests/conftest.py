@@ -17,7 +17,6 @@ DATA = Path(os.environ.get("FSL_FAST_TEST_DATA") or Path(__file__).parents[2] / 
 
 def pytest_configure(config):
     # Both runtimes would report their use to their makers.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules["openvino_telemetry"] = None
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Each worker has a core. Spinning thread pools that share cores are many times slower.

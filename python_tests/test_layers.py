@@ -10,6 +10,7 @@ import fsl_fast
 PACKAGE = Path(fsl_fast.__file__).parent
 # A part imports only from those before it.
 ORDER = [
+    *("cores", "csv_cells"),
     *("errors", "files", "progress", "options", "images", "image_files", "sources", "predictor", "runtime"),
     *("interrupts", "distributed", "kernels", "ops", "parts", "data", "backbones", "heads", "adapt", "methods"),
     *("store", "reports", "jobs", "cli", "__main__"),

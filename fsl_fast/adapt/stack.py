@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fsl_fast.adapt.chance import Chance, draw_from
 from fsl_fast.backbones import Backbone
+from fsl_fast.errors import out_of_memory
 from fsl_fast.parts import seeded
 
 
@@ -79,8 +80,12 @@ def can_stack(backbone: Backbone, size: int) -> bool:
         apart = torch.cat([vectors([0]), vectors([1])])
         try:
             together = vectors([0, 1])
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, AssertionError, ValueError):  # a layer that reads all channels gets the wrong shape
-            return False
+        except (
+            RuntimeError,
+            AssertionError,
+            ValueError,
+        ) as error:
+            if out_of_memory(error):
+                raise
+            return False  # a layer that reads all channels gets the wrong shape
     return together.shape == apart.shape and bool((together - apart).norm() <= 1e-6 * apart.norm())

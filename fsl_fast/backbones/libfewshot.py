@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from fsl_fast.backbones import create
-from fsl_fast.errors import InputError, listing
+from fsl_fast.errors import InputError, listing, out_of_memory
 from fsl_fast.files import PathLike
 
 PREFIX = "emb_func."
@@ -104,6 +104,8 @@ def _load(path: PathLike) -> object:
     except pickle.UnpicklingError as error:
         raise _not_plain(path) from error
     except Exception as error:  # foreign bytes fail in the unpickler with errors of many types
+        if out_of_memory(error):
+            raise
         raise InputError(f"Cannot read {path} as a PyTorch file; it may be cut short. ({error})") from error
 
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack, redirect_stdout
 from fsl_fast.cli import studies  # noqa: F401 (it adds its verbs to the app)
 from fsl_fast.cli.streams import guarded
 from fsl_fast.cli.verbs import app
+from fsl_fast.cores import thread_limit
 from fsl_fast.errors import InputError, out_of_memory
 
 SHARED_VERBS = ("train", "eval", "study")
@@ -30,6 +31,8 @@ LESS_MEMORY = {
 def main() -> None:
     # Before torch is imported. Large tensors then take huge pages, where each 4 kB of a new one costs a page fault.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if threads := thread_limit():  # for torch, and for NumPy's and scikit-learn's pools too
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, as Ctrl-C does
     with guarded():
         try:

@@ -11,11 +11,12 @@ from typing import BinaryIO
 
 import numpy as np
 
+from fsl_fast.csv_cells import not_a_formula
 from fsl_fast.errors import InputError
 from fsl_fast.files import atomic, writing
 from fsl_fast.predictor import Predictions
 from fsl_fast.progress import note
-from fsl_fast.reports.predictions import as_csv, from_row, header, not_a_formula, rows
+from fsl_fast.reports.predictions import as_csv, from_row, header, rows
 
 
 class Table:

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from fsl_fast import distributed
-from fsl_fast.errors import InputError, listing
+from fsl_fast.errors import InputError, listing, out_of_memory
 from fsl_fast.files import PathLike
 from fsl_fast.jobs.analysis import analyze
 from fsl_fast.jobs.devices import choose_device
 from fsl_fast.jobs.evaluation import evaluate
+from fsl_fast.jobs.outputs import output_folder
 from fsl_fast.jobs.study_data import Shelf
 from fsl_fast.jobs.study_folder import ANALYSIS, StudyFolder, format_of, refuse_other_results
 from fsl_fast.jobs.study_plan import Job, Plan, Run, make_plan
@@ -30,6 +31,7 @@ from fsl_fast.reports.sheets import Sheet, result_sheets
 from fsl_fast.reports.writing import PAGE, write_reports
 from fsl_fast.store import results
 from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
 from fsl_fast.store.results import Row
 
@@ -73,6 +75,8 @@ def study(
 
     # Absolute, since a run records its teacher's path and may be resumed from another working directory.
     shelf, folder = Shelf(Path(data_root).expanduser().absolute()), Path(out).expanduser().absolute()
+    if not dry_run:
+        distributed.by_leader(lambda: output_folder(folder))
     refuse_other_results(folder)
     former = format_of(folder) == 1
     plan = make_plan(read_recipe(recipe, given, former), {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable})
@@ -82,24 +86,25 @@ def study(
             f"{folder} goes on with the recipes and defaults that it was begun with. For table-a3, mct, tmhfs, mtl and "
             "ldp:rounds as their papers' code has them, choose another --out."
         )
-    if dry_run:
-        sheets, obstacles = preview(plan, shelf, folder, where)
-        return Study([*sheets, *_failure_sheets("In the way", obstacles)], obstacles)
+    with continuing(folder):
+        if dry_run:
+            sheets, obstacles = preview(plan, shelf, folder, where)
+            return Study([*sheets, *_failure_sheets("In the way", obstacles)], obstacles)
 
-    fingerprints = [images.fingerprint for images in shelf.source(plan) if images]
-    obstacles = shelf.obstacles(plan)
-    reasons = listing([why.partition("\n")[0] for _, why in obstacles])
-    if all(shelf.refusal(*demand) for demand in plan.demands()):
-        raise InputError(f"None of the recipe's targets can be evaluated. --dry-run says more.{reasons}")
-    if obstacles:
-        note(f"The study goes on without the cells that these rule out:{reasons}")
-    with claim(folder):
-        work = _Work(plan, shelf, StudyFolder(folder, fingerprints), where, obstacles)
-        if distributed.size() > 1:
-            distributed.require_same("source images", fingerprints)
-            distributed.by_leader(lambda: work.folder.write_summary(plan.title, plan.runs, obstacles))
-            _Work(plan, shelf, work.folder, where, failures=[]).share_out()
-        return distributed.by_leader(work.finish)
+        fingerprints = [images.fingerprint for images in shelf.source(plan) if images]
+        obstacles = shelf.obstacles(plan)
+        reasons = listing([why.partition("\n")[0] for _, why in obstacles])
+        if all(shelf.refusal(*demand) for demand in plan.demands()):
+            raise InputError(f"None of the recipe's targets can be evaluated. --dry-run says more.{reasons}")
+        if obstacles:
+            note(f"The study goes on without the cells that these rule out:{reasons}")
+        with claim(folder):
+            work = _Work(plan, shelf, StudyFolder(folder, fingerprints), where, obstacles)
+            if distributed.size() > 1:
+                distributed.require_same("source images", fingerprints)
+                distributed.by_leader(lambda: work.folder.write_summary(plan.title, plan.runs, obstacles))
+                _Work(plan, shelf, work.folder, where, failures=[]).share_out()
+            return distributed.by_leader(work.finish)
 
 
 def _failure_sheets(title: str, failures: list[tuple[str, str]]) -> list[Sheet]:
@@ -163,6 +168,8 @@ class _Work:
         return finished
 
     def fail(self, what: str, error: Exception) -> None:
+        if out_of_memory(error):
+            error = InputError("Out of memory. Lower --image-size, --episodes or --set batch.")
         why = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         note(f"Failed: {what}: {why if isinstance(error, InputError) else ''.join(traceback.format_exception(error))}")
         self.failures.append((what, why))

@@ -85,8 +85,7 @@ def format_of(path: Path) -> int:
         found = json.loads(summary.read_bytes())["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{summary} is damaged: restore it, or choose another --out.") from error
-    if found != 1:
-        tensor_file.check_format(summary, found, FORMAT)
+    tensor_file.check_format(summary, found, FORMAT)
     return found
 
 

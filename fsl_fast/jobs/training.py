@@ -25,6 +25,7 @@ from fsl_fast.parts import seeded
 from fsl_fast.progress import note
 from fsl_fast.store import runs
 from fsl_fast.store.checkpoints import BEST, LAST, Model, fill, model_files, read_checkpoint
+from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
 
 Settings = dict[str, Any]
@@ -66,7 +67,8 @@ def train(
         recipe = make_recipe(given)[1]  # a wrong name or size is refused before the images are read
         if "image_size" in given:
             recipe.preprocessing()
-    source, validation = open_source(data, classes=classes, bit_depth=bit_depth, skip_unreadable=skip_unreadable)
+    with continuing(folder if resume else None):
+        source, validation = open_source(data, classes=classes, bit_depth=bit_depth, skip_unreadable=skip_unreadable)
     _train(given, source, validation, folder, where, resume, overwrite)
     return folder
 

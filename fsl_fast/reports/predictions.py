@@ -9,14 +9,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fsl_fast.csv_cells import not_a_formula
 from fsl_fast.predictor import Predictions
-
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-def not_a_formula(cell: object) -> object:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
 
 
 def header(classes: Iterable[object]) -> list[str]:

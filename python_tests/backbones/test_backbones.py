@@ -57,6 +57,7 @@ def test_frozen_copy_gives_the_same_features(name):
 
 
 @pytest.mark.parametrize("name", [*backbones.BACKBONES, "timm/test_resnet"])
+@pytest.mark.native
 def test_training_on_the_kernels_equals_plain_pytorch(name):
     network, images = create(name, dropout=0.0), torch.randn(4, 3, 38, 38)
     exact = copy.deepcopy(network).double()

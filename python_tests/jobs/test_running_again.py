@@ -10,7 +10,6 @@ from fsl_fast import InputError
 from fsl_fast.data import open_images, open_source
 from fsl_fast.image_files import find_images
 from fsl_fast.store import results
-from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
 from fsl_fast.store.runs import read_curves
 from python_tests.data.samples import tree
@@ -100,11 +99,10 @@ def test_work_begun_on_clashing_labels_goes_on_as_it_was():
     with pytest.raises(InputError, match="more than one class"):
         fsl_fast.evaluate(**row["rerun"], out="new", device="cpu")
     assert fsl_fast.evaluate(**row["rerun"], out="results-1", device="cpu") == [row]
-    with continuing(Path("run-1")):
-        assert read_curves(fsl_fast.train("patterns", "run-1", resume=True, device="cpu"))[-1]["step"] == 4
-        Path("patterns/class1/0.png").unlink()
-        with pytest.raises(InputError, match="more than one class"):
-            open_images("patterns")
+    assert read_curves(fsl_fast.train("patterns", "run-1", resume=True, device="cpu"))[-1]["step"] == 4
+    Path("patterns/class1/0.png").unlink()
+    with pytest.raises(InputError, match="more than one class"):
+        fsl_fast.train("patterns", "run-1", resume=True, device="cpu")
 
 
 def test_predictions_can_be_fitted_again():
