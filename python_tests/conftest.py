@@ -16,7 +16,7 @@ DATA = Path(os.environ.get("FSL_FAST_TEST_DATA") or Path(__file__).parents[2] / 
 
 
 def pytest_configure(config):
-    # Both runtimes would report their use to their makers.
+    # OpenVINO would report its use to its makers.
     sys.modules["openvino_telemetry"] = None
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Each worker has a core. Spinning thread pools that share cores are many times slower.

@@ -42,7 +42,7 @@ def unwrap(path: Path) -> Iterator[Path]:
 def _users_folders(folder: Path) -> list[Path]:
     """All subfolders, even empty ones, but for those that hold only a job's output."""
     inner = map(Path, contents(folder)[0] if folder.is_dir() else [])
-    return [path for path in inner if holds_images(path) or not (path / LOCK).exists()]
+    return [path for path in inner if holds_images(path) or not ((path / LOCK).exists() or (folder / LOCK).exists())]
 
 
 def _is_split(path: Path) -> bool:

@@ -79,7 +79,7 @@ def check_protocol(way: int, shot: int, query: int, count: int = 1) -> None:
     if way < 2 or shot < 1 or query < 1:
         raise InputError(f"An episode needs at least 2 ways, 1 shot and 1 query, not {way}, {shot} and {query}.")
     if not 1 <= count <= MAX_EPISODES:
-        raise InputError(f"--episodes must be from 1 to the limit of {MAX_EPISODES:,}, not {count:,}.")
+        raise InputError(f"The number of episodes must be from 1 to the limit of {MAX_EPISODES:,}, not {count:,}.")
     if (each := way * (shot + query)) > MAX_EPISODE_IMAGES:
         raise InputError(
             f"An episode of {way:,} x ({shot:,} + {query:,}) images is over the limit of {MAX_EPISODE_IMAGES:,}: "

@@ -37,7 +37,8 @@ class Relation(Head):
             raise InputError(
                 "The head 'relation' is learned in training: it needs a model made by `train --method relationnet`."
             )
-        self.side, self.transductive = side, statistics == "query"
+        self.side = side
+        self.transductive = self.needs_every_class = statistics == "query"
         # A convolution of two stacked maps is a sum of two, so each map is convolved once, not once for each pair.
         self.of_class, self.of_query, self.of_pair = (Conv(channels, channels, 3, 1, 1, bias=False) for _ in range(3))
         self.first_bn, self.second_bn = nn.BatchNorm2d(channels), nn.BatchNorm2d(channels)

@@ -57,7 +57,7 @@ class TPN(VectorHead):
         super().__init__()
         self.neighbours, self.alpha, self.side, self.sigma = neighbours, alpha, side, sigma
         self.scale = sigma_network(channels, side) if channels and side else None
-        self.statistics = statistics
+        self.statistics, self.needs_every_class = statistics, statistics == "query"
 
     def describe(self) -> dict[str, Any]:
         """Results are keyed by this, so `statistics` is named only where it changes the formula that they had."""

@@ -96,14 +96,17 @@ def fit_reach(between: Tensor, labels: Tensor, seed: int) -> list[float]:
     thinned to that size, and from the classes there that have at least half as many.
     """
     counts, by_size = labels.bincount(), {}
-    for size in set(counts.tolist()):
+    # An image that is held out of a pair faces one of its class, as a new image does in a class of one.
+    fewest = min(2, int(counts.max()))
+    sizes = counts.clamp(min=fewest).tolist()
+    for size in set(sizes):
         draws = 1 if size == counts.max() else math.ceil(ENOUGH_DISTANCES / int(counts.clamp(max=size).sum()))
         limits = []
         for rows in thinned(labels, size, min(draws, THINNINGS), seed):
-            comparable = rows[2 * counts[labels[rows]] >= size]
+            comparable = rows[counts[labels[rows]] >= max(fewest, size / 2)]
             limits.append(_prediction_limit(between[comparable[:, None], rows].amin(1)))
         by_size[size] = statistics.geometric_mean(limits)
-    return [by_size[size] for size in counts.tolist()]
+    return [by_size[size] for size in sizes]
 
 
 def _prediction_limit(nearest: Tensor) -> float:

@@ -107,7 +107,11 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
     def add(self, X: Any, y: Any = None) -> Self:
         """Further images, of old classes or new, given as to `fit`. The old ones are neither read nor embedded."""
         check_is_fitted(self)
-        return self._adopt(fitting.extend(self.classifier_, *self._open(X, y)))
+        images, names = self._open(X, y)
+        if all(isinstance(name, str) and name.removeprefix("-").isdecimal() for name in self.classes_):
+            spelled = {int(name): str(name) for name in self.classes_}  # folders that are named by numbers
+            names = [spelled.get(name, str(name)) if type(name) is int else name for name in names]
+        return self._adopt(fitting.extend(self.classifier_, images, names))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the images that get their label `y`. Numbers match the classes of folders named by numbers."""
@@ -125,7 +129,7 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         check_is_fitted(self)
-        inputs = [*model_files(self.model), *self.classifier_.support.paths]
+        inputs: list[PathLike] = [*model_files(self.model), *self.classifier_.support.paths]
         save_classifier(output_file(path, overwrite, inputs), self.classifier_)
 
     @classmethod
@@ -248,7 +252,7 @@ def fit(images: PathLike, out: PathLike, *, overwrite: bool = False, **options: 
     if Path(out).suffix.lower() == ".onnx":
         raise InputError(f"`fit` writes a .safetensors file, and `export` makes {out} of that: choose another --out.")
     source = Path(images).expanduser()
-    inputs = images_under(source) if source.is_dir() else [source]
+    inputs = images_under(source) if source.is_dir() else [str(source)]
     output_file(out, overwrite, [*inputs, *model_files(options.get("model", DEFAULT_MODEL))])
     classifier = FewShotClassifier(**options).fit(images)
     classifier.save(out, overwrite=overwrite)

@@ -27,7 +27,7 @@ from fsl_fast.jobs.near_copies import SPECTRUM, WithSpectrum, class_sizes, group
 from fsl_fast.jobs.size_offsets import size_offsets
 from fsl_fast.progress import bar, note
 from fsl_fast.store.checkpoints import Model
-from fsl_fast.store.classifiers import Calibration, Classifier, Label, Support, kept_features
+from fsl_fast.store.classifiers import Calibration, Classifier, Examples, Label, Support, kept_features
 
 
 class Decision(nn.Module):
@@ -88,10 +88,7 @@ def arrange(
 def fit_head(model: Model, support: Support, settings: dict[str, Any]) -> Classifier:
     """On features from a backbone that has not seen these labels."""
     head, examples, seed = model.head, support.examples, settings["seed"]
-    held, offsets = hold_out(head, examples, seed), None
-    if held:
-        offsets, others = size_offsets(head, examples, held, seed)
-        held = held._replace(scores=held.scores - others)
+    held, offsets = _held_out_with_offsets(head, examples, seed)
     between = calibration.distances_between_examples(vectors_of(head, support.features), support)
     return _calibrated(model, support, settings, held, between, offsets, hold_out_evenly(head, examples, seed))
 
@@ -142,14 +139,16 @@ def fit_adapted(
     with bar(f"{images.name}: {adapter.name}", len(folds) + 1) as advance:
         adapted, support = adapt_without(before.groups[:0])
         between = distances_in(support)
+        # The network knows these labels. That serves here, since the thinned and the whole support share the network.
+        offsets = _held_out_with_offsets(head, support.examples, seed)[1]
         advance()
         for fold in folds:
             without = adapt_without(fold)[1]
-            scores.append(score_folds(head, without.examples, [fold], seed))
+            scores.append(score_folds(head, without.examples, [fold], seed) - offsets)
             between[fold] = distances_in(without)[fold]
             advance()
     held = HeldOut(torch.cat(folds), torch.cat(scores), f"{len(folds)}-fold, adapted anew") if folds else None
-    return _calibrated(replace(model, backbone=adapted), support, settings, held, between, adapted=True)
+    return _calibrated(replace(model, backbone=adapted), support, settings, held, between, offsets, adapted=True)
 
 
 @torch.no_grad()
@@ -182,6 +181,14 @@ def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classif
     reach = [old_reach.get(name, max(old.calibration.reach)) for name in support.classes]
     kept = replace(old.calibration, offsets=[0.0] * len(support.classes), reach=reach, held_out=False)
     return Classifier(model, support, _fit(model.head, support, old.settings), kept, None, old.settings)
+
+
+def _held_out_with_offsets(head: Head, examples: Examples, seed: int) -> tuple[HeldOut | None, Tensor]:
+    """Held-out scores, less what they owe to the classes' sizes, and the offsets [ways] that take that off new ones."""
+    if (held := hold_out(head, examples, seed)) is None:
+        return None, torch.zeros(len(examples.labels), device=examples.labels.device)
+    offsets, others = size_offsets(head, examples, held, seed)
+    return held._replace(scores=held.scores - others), offsets
 
 
 def _check_new_labels(known: dict[str, Label], images: ImageSet, names: Sequence[Label]) -> None:
@@ -231,7 +238,7 @@ def _calibrated(
     settings: dict[str, Any],
     held: HeldOut | None,
     between: Tensor,
-    offsets: Tensor | None = None,
+    offsets: Tensor,
     even: HeldOut | None = None,
     adapted: bool = False,
 ) -> Classifier:
@@ -244,8 +251,7 @@ def _calibrated(
         vectors = vectors_of(head, examples.originals)
         lead = calibration.ADAPTED_LEAD if adapted else calibration.one_shot_lead(vectors)
         sharpness = calibration.guess_sharpness(own_scores, examples.labels, lead)
-    shifts = [0.0] * len(support.classes) if offsets is None else offsets.tolist()
     reach = calibration.fit_reach(between, examples.labels, settings["seed"])
     return Classifier(
-        model, support, fitted, Calibration(sharpness, shifts, reach, held is not None), summary, settings
+        model, support, fitted, Calibration(sharpness, offsets.tolist(), reach, held is not None), summary, settings
     )

@@ -1,12 +1,14 @@
 """Images of one class that show the same thing again, such as frames of a video, or a photo saved twice.
 
-Two signs are used. The pixels tell a shifted, rescaled or recompressed copy with near certainty, whatever the network.
-The features tell a turned or zoomed one, where that leaves it much nearer than the rest of its class.
+Two signs are used. The pixels tell a shifted, mirrored, turned, rescaled or recompressed copy, whatever the network.
+The features tell a zoomed one, where that leaves it much nearer than the rest of its class.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +21,9 @@ from fsl_fast.heads.mix_ridge import standardise
 
 SIDE = 64  # pixels
 LOWEST_FREQUENCY, HIGHEST_FREQUENCY = 2, 24  # cycles across the image
+TURNS = 90  # in half a circle, after which a spectrum repeats; a degree moves its edge by under half a cycle
 SAME_SCENE = 0.5  # the correlation of two spectra: 0.7 and up for a shifted copy, under 0.2 for other images
+BY_CHANCE = 0.1  # the best correlation of unrelated spectra over all the turns
 # Shares of the usual distance within a class. Other images come much nearer in one feature than in several at once.
 NEAR_IN_SEVERAL, NEAR_IN_ONE = 0.35, 0.2
 
@@ -40,10 +44,30 @@ def spectrum(images: Tensor) -> Tensor:
     # Images of one kind share the trend of their spectra, and only copies share what is left.
     pattern = sizes / (_blurred(sizes, 1.5, wrap=True) + 1e-3)
     pattern = pattern.clamp(max=1.5)  # or the few peaks of a regular texture would outweigh the rest
-    frequencies = torch.fft.fftfreq(SIDE, 1 / SIDE, device=images.device)
-    radii = torch.hypot(frequencies[:, None], frequencies)
-    kept = (radii >= LOWEST_FREQUENCY) & (radii <= HIGHEST_FREQUENCY) & (frequencies >= 0)  # the other half repeats it
-    return standardise(pattern[:, kept])
+    down, across = _kept_frequencies(images.device)
+    return standardise(pattern[:, down, across])
+
+
+def _kept_frequencies(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Down and across, [D] each. They fill half of a ring, which the other half repeats."""
+    frequencies = torch.fft.fftfreq(SIDE, 1 / SIDE, device=device).round().long()
+    down, across = torch.meshgrid(frequencies, frequencies, indexing="ij")
+    squares = down.square() + across.square()
+    kept = (squares >= LOWEST_FREQUENCY**2) & (squares <= HIGHEST_FREQUENCY**2) & (across >= 0)
+    return down[kept], across[kept]
+
+
+def _turned(spectra: Tensor) -> Iterator[Tensor]:
+    """[n,D] for each of the `TURNS`, plain and mirrored. A spectrum turns with its image."""
+    down, across = _kept_frequencies(spectra.device)
+    planes, centre = spectra.new_zeros(1, len(spectra), SIDE + 1, SIDE + 1), SIDE // 2
+    planes[0][:, centre - down, centre - across] = spectra
+    planes[0][:, centre + down, centre + across] = spectra
+    for turn in range(TURNS):
+        cos, sin = math.cos(math.pi * turn / TURNS), math.sin(math.pi * turn / TURNS)
+        for x in across, -across:
+            places = torch.stack([cos * x - sin * down, sin * x + cos * down], 1).to(spectra.dtype) / centre
+            yield standardise(F.grid_sample(planes, places[None, None], align_corners=True)[0, :, 0])
 
 
 def _blurred(squares: Tensor, sigma: float, wrap: bool) -> Tensor:
@@ -95,12 +119,15 @@ def class_sizes(labels: Tensor) -> list[int]:
 
 
 def _same_pixels(spectra: Tensor, members: Tensor) -> Tensor:
-    correlations = spectra[members] @ spectra.T
-    within = correlations[:, members]
+    own = spectra[members]
+    if not own.any():
+        return torch.zeros(len(own), len(own), dtype=torch.bool, device=own.device)
+    within = reduce(torch.maximum, (own @ turned.T for turned in _turned(own)))
     # A fixed camera makes all its images alike, and tiny ones are alike by chance. Both show in the other classes.
-    rivals = correlations.index_fill(1, members, 0).amax(1)
+    rivals = (own @ spectra.T).index_fill(1, members, 0).amax(1)
     rivals = torch.maximum(rivals[:, None], rivals)
-    usual = _usual(within).clamp(min=0, max=SAME_SCENE)  # high among drawings of one kind, and in a single video
+    # Drawings of one kind are all somewhat alike, and a copy must stand out from that.
+    usual = (_usual(within) - BY_CHANCE).clamp(min=0, max=SAME_SCENE)
     return (rivals < SAME_SCENE) & (within > SAME_SCENE + torch.maximum(rivals, usual) / 2)
 
 

@@ -6,20 +6,10 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from fsl_fast.data import ImageSet, check_episodes, check_protocol, open_images, open_source
+from fsl_fast.data import ImageSet, check_episodes, open_images, open_source
 from fsl_fast.errors import InputError
-from fsl_fast.images import check_side
 from fsl_fast.jobs.study_plan import Plan
 from fsl_fast.jobs.study_recipe import READING, Table
-
-
-def check_limits(plan: Plan) -> None:
-    """Refuse sizes over the limits before any image is read, and not after days of training."""
-    for run in plan.runs:
-        run.recipe.preprocessing()
-    for _, shot, options in plan.demands():
-        check_protocol(options["way"], shot, options["query"], options["episodes"])
-        check_side(options.get("image_size"))
 
 
 class Shelf:
@@ -34,7 +24,6 @@ class Shelf:
         return path
 
     def source(self, plan: Plan) -> tuple[ImageSet, ImageSet | None]:
-        check_limits(plan)
         return open_source(self.path(plan.source), **plan.reading)
 
     def target(self, name: str, options: Table) -> ImageSet:
@@ -64,6 +53,5 @@ class Shelf:
 
     def obstacles(self, plan: Plan) -> list[tuple[str, str]]:
         """Each target that is missing, unreadable or too small, and why."""
-        check_limits(plan)
         found = ((name, self.refusal(name, shot, options)) for name, shot, options in plan.demands())
         return list(dict.fromkeys((name, why) for name, why in found if why))

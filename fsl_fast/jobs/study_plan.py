@@ -11,8 +11,10 @@ from typing import Any, get_type_hints
 
 from fsl_fast import adapt, backbones, heads
 from fsl_fast.data import parse_views
+from fsl_fast.data.sampling import check_protocol
 from fsl_fast.errors import InputError, look_up, unknown
 from fsl_fast.heads.ldp import LDP
+from fsl_fast.images import check_side
 from fsl_fast.jobs.embedding import Precision
 from fsl_fast.jobs.study_recipe import Group, StudyRecipe, Table, listed, settings_of, with_options
 from fsl_fast.jobs.training import BEYOND_RECIPE, DEFAULT_METHOD, make_recipe
@@ -123,7 +125,18 @@ def make_plan(recipe: StudyRecipe, reading: Table) -> Plan:
                 f"An analysis takes one number of shots, not {shots}: choose it with --set analyze.shot=5."
             )
         analysis = {**_typed_options(block), "shot": shots[0], "data": block["data"]}
-    return Plan(recipe.title, recipe.source, reading, runs, jobs, analysis, recipe.adapter_options)
+    plan = Plan(recipe.title, recipe.source, reading, runs, jobs, analysis, recipe.adapter_options)
+    _check_limits(plan)
+    return plan
+
+
+def _check_limits(plan: Plan) -> None:
+    """Refuse sizes over the limits before any image is read, and not after days of training."""
+    for run in plan.runs:
+        run.recipe.preprocessing()
+    for _, shot, options in plan.demands():
+        check_protocol(options["way"], shot, options["query"], options["episodes"])
+        check_side(options.get("image_size"))
 
 
 def _runs_of(group: Group, earlier: list[Run], former: bool) -> list[Run]:

@@ -13,7 +13,7 @@ import torch
 
 from fsl_fast import backbones, distributed
 from fsl_fast.data import AUGMENTATIONS, ImageSet, open_source
-from fsl_fast.errors import InputError, listing, look_up, unknown
+from fsl_fast.errors import SHOWN_OFFENDERS, InputError, listing, look_up, unknown
 from fsl_fast.files import PathLike
 from fsl_fast.images import Preprocessing
 from fsl_fast.jobs.devices import choose_device
@@ -234,7 +234,9 @@ def _resumed(
         for name in given
         if name not in LENGTH and now[name] != stored.get(name)
     ]
-    if training["data"] != _describe(source, validation) | {"name": training["data"]["name"]}:
+    if others := sorted({*source.classes} ^ {*training["data"]["classes"]}):
+        changes.append(f"the classes {', '.join(others[:SHOWN_OFFENDERS])}, which --classes may leave out")
+    elif training["data"] != _describe(source, validation) | {"name": training["data"]["name"]}:
         changes.append("the images or their classes")
     if changes:
         raise InputError(

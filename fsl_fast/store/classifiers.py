@@ -179,7 +179,7 @@ def _restore(path: Path, description: dict[str, Any], tensors: dict[str, Tensor]
     features = [tensors[f"support.{place}"] for place in range(len(description["features"]))]
     if not isinstance(description["calibration"]["reach"], list):
         _migrate_format_1(description, tensors)
-    by_image = {name: tensors[f"support.{name}"] for name in ("labels", "spectra", "groups")}
+    by_image: dict[str, Any] = {name: tensors[f"support.{name}"] for name in ("labels", "spectra", "groups")}
     estimate = description["estimate"]
     return Classifier(
         Model(backbone.eval(), Preprocessing(**description["preprocessing"]), head),

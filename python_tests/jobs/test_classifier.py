@@ -129,6 +129,7 @@ def test_numbers_score_a_fit_on_folders_named_by_numbers(model, stripes, tmp_pat
     assert 0 < expected < 1
     for y in numbers, np.array(numbers, float), torch.tensor(numbers), [*map(str, numbers)]:
         assert classifier.score(paths, y, sample_weight=range(8)) == pytest.approx(expected)
+    assert classifier.add(paths[:5:4], [0, 2]).classes_.tolist() == ["0", "1", "2"]
     with pytest.raises(InputError, match="not those of the classes"):
         FewShotClassifier(model).fit(paths, list("aaaabbbb")).score(paths, numbers)
 
@@ -181,6 +182,14 @@ def test_fine_tuning_changes_the_network_and_is_repeated_for_each_fold(model, st
 
     tuned.add(*listed(stripes / "test", SUPPORT, slice(3, 4)))
     assert (len(tuned.classes_), tuned.estimate_) == (4, None)
+
+
+def test_a_fine_tuned_fit_does_not_favour_its_largest_class(model, stripes):
+    paths, labels = listed(stripes / "test", range(12), slice(3))
+    few = [*range(14), 24, 25]
+    tuned = FewShotClassifier(model, head="logistic", adapter=TUNING, folds=0)
+    predicted = tuned.fit([paths[row] for row in few], [labels[row] for row in few]).predict(paths[14:24] + paths[26:])
+    assert np.mean(predicted == "test0") < 1 / 3
 
 
 def test_only_a_transductive_call_lets_images_inform_each_other(model, support, queries):

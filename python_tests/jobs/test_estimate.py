@@ -9,6 +9,7 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 from fsl_fast import heads
 from fsl_fast.jobs import calibration, fitting, held_out
 from fsl_fast.jobs.estimate import estimate, interval
+from fsl_fast.jobs.near_copies import spectrum
 from fsl_fast.store.checkpoints import Model
 from fsl_fast.store.classifiers import Examples, kept_features
 from python_tests.heads.cases import make_bank, make_head
@@ -126,7 +127,7 @@ def test_a_group_of_near_copies_is_fitted_as_its_mean_and_held_out_as_one_of_its
     seconds = [x + 0.2 * torch.randn_like(x) for x in firsts]
     ids = [f"{row:02}{copy}" for copy in "ab" for row in range(12)]
     both = [torch.cat(pair) for pair in zip(firsts, seconds, strict=True)]
-    support = fitting.arrange(labels.tolist() * 2, ids, ids, both, torch.eye(12).repeat(2, 1))
+    support = fitting.arrange(labels.tolist() * 2, ids, ids, both, spectrum(torch.rand(12, 3, 64, 64)).repeat(2, 1))
     assert support.groups.tolist() == [row for row in range(12) for _ in "ab"]
     held = held_out.hold_out(head, support.examples, 0)
     for row in range(12):
@@ -147,6 +148,16 @@ def test_a_large_class_does_not_make_the_small_ones_unfamiliar():
         support, queries = (centres[y] + spreads[y] * torch.randn(len(y), WIDTH) for y in (labels, truth))
         alarms.append((fitting.Decision(fit(head, [support], labels))([queries])[1] > 1).view(3, 100).float().mean(1))
     assert torch.stack(alarms).mean(0).max() < 2 * calibration.FALSE_ALARMS
+
+
+def test_a_class_of_one_image_does_not_vouch_for_strangers():
+    torch.manual_seed(0)
+    head, centres = heads.create("prototype"), 2 + 2 * torch.randn(24, WIDTH)
+    decide = fitting.Decision(fit(head, *clouds(head, [20, 20, 20, 1], centres)))
+    queries, truth = clouds(head, [50] * 24, centres)
+    flagged = (decide(queries)[1] > 1).float()
+    assert flagged[truth == 3].mean() < 0.1
+    assert flagged[truth > 3].mean() > 0.9
 
 
 @pytest.mark.parametrize("separation", [1, 1.5, 2, 3])

@@ -47,6 +47,15 @@ def test_the_pixels_tell_copies_from_other_images(name, real_data):
     assert found[[label != "Forest" for label in labels], 2].mean() >= 0.9
 
 
+@pytest.mark.parametrize("name", ["resisc45", "isic"])
+def test_mirrored_and_turned_copies_are_found(name, real_data):
+    images, _ = some(real_data(name), slice(3), range(5))
+    quarter_turns = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180
+    copies = [[image, *map(image.transpose, quarter_turns), image.rotate(3), image.rotate(-5)] for image in images]
+    groups = groups_by_pixels([copy for some in copies for copy in some], [row // 30 for row in range(90)])
+    assert groups == [row // 6 for row in range(90)]
+
+
 def test_parts_under_a_fixed_camera_are_not_copies(real_data):
     (scene,), _ = some(real_data("eurosat"), slice(4, 5), [0])
     chance = np.random.default_rng(0)

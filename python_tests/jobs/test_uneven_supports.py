@@ -14,7 +14,8 @@ from fsl_fast.store.checkpoints import load_model
 
 def embedded(name, size, folder, counts):
     """The model, the features and spectra of the first images of the first classes, and each class's rows."""
-    model, images = load_model(name, size), open_images(folder, classes=sorted(p.name for p in folder.iterdir())[:5])
+    classes = sorted(path.name for path in folder.iterdir())[: len(counts)]
+    model, images = load_model(name, size), open_images(folder, classes=classes)
     model = replace(model, head=model.choose_head("mix-ridge"))
     rows = [int(row) for label, count in enumerate(counts) for row in np.flatnonzero(images.labels == label)[:count]]
     return model, fitting.embed_support(model, images, rows, cached=False), torch.arange(len(rows)).split(counts)
@@ -48,8 +49,8 @@ def test_small_classes_fare_as_well_beside_a_large_one(real_data):
 
 @pytest.mark.parametrize("name", ["isic", "flower102"])
 def test_one_image_a_class_gives_a_confidence_near_the_accuracy(name, real_data):
-    model, embeddings, members = embedded(DEFAULT_MODEL, 224, real_data(name), [8] * 5)
-    rolled = [[rows.roll(draw) for rows in members] for draw in range(8)]
+    model, embeddings, members = embedded(DEFAULT_MODEL, 224, real_data(name), [6] * 7)
+    rolled = [[rows.roll(draw) for rows in members] for draw in range(6)]
     found = [outcomes(model, embeddings, [r[:1] for r in rows], [r[1:] for r in rows]) for rows in rolled]
     accuracy, _, confidence = np.mean(found, (0, 1))
     assert confidence == pytest.approx(accuracy, abs=0.1)
