@@ -13,7 +13,7 @@ constexpr Index kPanel = 2 * kLanes<float>;     // query descriptors in a tile
 constexpr Index kTaskDescriptors = 512;         // the fewest query descriptors that share one reading of the support
 constexpr Index kTaskFloats = 1 << 17;          // more do, up to this size
 constexpr Index kSupportBlockFloats = 1 << 15;  // support that stays in the second-level cache meanwhile
-constexpr Index kChannelSpan = 1024;            // the longest float32 sum
+constexpr Index kChannelSpan = 256;             // the longest float32 sum
 
 // NaN for a descriptor that is not finite.
 inline float inverse_norm(const float* x, Index channels) {

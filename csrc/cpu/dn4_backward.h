@@ -38,7 +38,13 @@ void dn4_logits_backward(Pool pool, In<3> grad, In<3> descriptors, View<const In
     const Range owned(positions, piece, pieces);
     const auto pull = [&](Index row, Index p, float g, Index by_row, Index by_p) {
       if (!owned.holds(p)) return;
-      add_scaled(gradient.at(row, p), g * scales[by_row * positions + by_p], descriptors.at(by_row, by_p), channels);
+      // The normalisation will drop what lies along the descriptor. Where all are alike that is nearly everything, so
+      // it is kept out of the sum, whose rounding would swamp the rest.
+      const float scale = scales[row * positions + p], own_scale = scale < 1 / kNormFloor ? scale : 0;
+      const float by_scale = scales[by_row * positions + by_p];
+      const float *own = descriptors.at(row, p), *by = descriptors.at(by_row, by_p);
+      float* __restrict sum = gradient.at(row, p);
+      for (Index d = 0; d < channels; ++d) sum[d] += g * (by[d] * by_scale - own[d] * own_scale);
     };
     for (Index e = 0; e < count; ++e)
       for (Index q = 0; q < queries; ++q)

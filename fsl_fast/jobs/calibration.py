@@ -70,7 +70,7 @@ def one_shot_lead(vectors: Tensor) -> float:
     rounded towards doubt.
     """
     spread = float(torch.pdist(standardise(vectors)).square().mean()) / 2
-    return max(1.0, 22 * min(spread, 1.0) ** 1.5 * (len(vectors) / 5) ** 0.3)
+    return max(1.0, 22 * min(spread, 1.0) ** 1.65 * (len(vectors) / 5) ** 0.3)
 
 
 def distances(vectors: Tensor, support: Tensor) -> Tensor:

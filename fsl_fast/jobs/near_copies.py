@@ -22,6 +22,7 @@ from fsl_fast.heads.mix_ridge import standardise
 SIDE = 64  # pixels
 LOWEST_FREQUENCY, HIGHEST_FREQUENCY = 2, 24  # cycles across the image
 TURNS = 90  # in half a circle, after which a spectrum repeats; a degree moves its edge by under half a cycle
+SPECTRA_AT_ONCE = 2048
 SAME_SCENE = 0.5  # the correlation of two spectra: 0.7 and up for a shifted copy, under 0.2 for other images
 BY_CHANCE = 0.1  # the best correlation of unrelated spectra over all the turns
 # Shares of the usual distance within a class. Other images come much nearer in one feature than in several at once.
@@ -58,16 +59,16 @@ def _kept_frequencies(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def _turned(spectra: Tensor) -> Iterator[Tensor]:
-    """[n,D] for each of the `TURNS`, plain and mirrored. A spectrum turns with its image."""
+    """[n,turns,D] for some of the `TURNS` at a time, plain and mirrored. A spectrum turns with its image."""
     down, across = _kept_frequencies(spectra.device)
     planes, centre = spectra.new_zeros(1, len(spectra), SIDE + 1, SIDE + 1), SIDE // 2
     planes[0][:, centre - down, centre - across] = spectra
     planes[0][:, centre + down, centre + across] = spectra
-    for turn in range(TURNS):
-        cos, sin = math.cos(math.pi * turn / TURNS), math.sin(math.pi * turn / TURNS)
-        for x in across, -across:
-            places = torch.stack([cos * x - sin * down, sin * x + cos * down], 1).to(spectra.dtype) / centre
-            yield standardise(F.grid_sample(planes, places[None, None], align_corners=True)[0, :, 0])
+    angles = torch.arange(TURNS, device=spectra.device)[:, None] * (math.pi / TURNS)
+    cos, sin, x = angles.cos(), angles.sin(), torch.stack([across, -across])[:, None]
+    places = torch.stack([cos * x - sin * down, sin * x + cos * down], -1).flatten(0, 1) / centre
+    for some in places.split(max(1, SPECTRA_AT_ONCE // len(spectra))):
+        yield standardise(F.grid_sample(planes, some[None], align_corners=True)[0])
 
 
 def _blurred(squares: Tensor, sigma: float, wrap: bool) -> Tensor:
@@ -122,7 +123,7 @@ def _same_pixels(spectra: Tensor, members: Tensor) -> Tensor:
     own = spectra[members]
     if not own.any():
         return torch.zeros(len(own), len(own), dtype=torch.bool, device=own.device)
-    within = reduce(torch.maximum, (own @ turned.T for turned in _turned(own)))
+    within = reduce(torch.maximum, ((turned @ own.T).amax(1) for turned in _turned(own)))
     # A fixed camera makes all its images alike, and tiny ones are alike by chance. Both show in the other classes.
     rivals = (own @ spectra.T).index_fill(1, members, 0).amax(1)
     rivals = torch.maximum(rivals[:, None], rivals)

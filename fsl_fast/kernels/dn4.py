@@ -197,7 +197,11 @@ def _pull_units(
     both = inside[:, None] & (channels < CHANNELS)
     row, position = _locate(query, numbers, inside, bank_rows, positions)
     own = (row * positions + position)[:, None]
-    unit = tl.load(bank + own * CHANNELS + channels, both, 0.0).to(tl.float32) / tl.load(norms + own)
+    norm = tl.load(norms + own)
+    unit = tl.load(bank + own * CHANNELS + channels, both, 0.0).to(tl.float32) / norm
+    # The normalisation will drop what lies along a descriptor, unless its norm is at the floor. Where all are alike
+    # that is nearly everything, so it is kept out of the sums, whose rounding would swamp the rest.
+    dropped = tl.where(norm > NORM_FLOOR, unit, 0.0)
     known = support + image // queries * items
 
     pull = tl.zeros((BLOCK, STEP), tl.float32)
@@ -207,14 +211,16 @@ def _pull_units(
         number = tl.minimum(tl.maximum(number, 0), items * positions - 1)
         other_row, other_position = _locate(known, number, inside, bank_rows, positions)
         other = (other_row * positions + other_position)[:, None]
-        x = tl.load(bank + other * CHANNELS + channels, both, 0.0).to(tl.float32)
-        pull += x * (weight / tl.load(norms + other))
-        tl.atomic_add(pulls + other * CHANNELS + channels, weight * unit, both, "relaxed")
+        other_norm = tl.load(norms + other)
+        other_unit = tl.load(bank + other * CHANNELS + channels, both, 0.0).to(tl.float32) * (1 / other_norm)
+        pull += weight * (other_unit - dropped)
+        across = unit - tl.where(other_norm > NORM_FLOOR, other_unit, 0.0)
+        tl.atomic_add(pulls + other * CHANNELS + channels, weight * across, both, "relaxed")
     tl.atomic_add(pulls + own * CHANNELS + channels, pull, both, "relaxed")
 
 
 def pull_units(grad: Tensor, bank: Tensor, norms: Tensor, support: Tensor, query: Tensor, neighbours: Tensor) -> Tensor:
-    """The float32 gradient of the bank's unit descriptors, `bank / norms`. All tensors are contiguous."""
+    """The float32 gradient of the unit descriptors `bank / norms`, up to a multiple of each. Tensors are contiguous."""
     pulls = torch.zeros_like(bank, dtype=torch.float32)
     channels, step = bank.shape[2], _step(bank.shape[2])
     sizes = support.shape[1], query.shape[1], query.numel(), len(bank), *neighbours.shape[2:]

@@ -16,6 +16,11 @@ def test_kernel(gpu, check, examples):
 
 
 @pytest.mark.full
+def test_dn4_on_long_sums(gpu):
+    properties.dn4_on_long_sums()
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("sanitizer", ["thread"])
 @pytest.mark.parametrize("check", IN_CUDA)
 def test_threads_do_not_race(emulated, check):

@@ -37,14 +37,14 @@ def groups_by_pixels(images, labels):
 
 @pytest.mark.parametrize("name", ["eurosat", "chestx", "isic", "omniglot"])
 def test_the_pixels_tell_copies_from_other_images(name, real_data):
-    images, labels = some(real_data(name), slice(3), range(15))
+    images, _ = some(real_data(name), slice(3), range(15))
     copies = [copy for image in images for copy in (*frames(image), recompressed(image))]
     groups = np.reshape(groups_by_pixels(copies, [row // 60 for row in range(180)]), (45, 4))
     assert len(set(groups[:, 0])) == 45
     found = groups[:, 1:] == groups[:, :1]
     assert found[:, :2].all()
-    # JPEG replaces the faint grain of a forest, which is all the detail that it has.
-    assert found[[label != "Forest" for label in labels], 2].mean() >= 0.9
+    # JPEG replaces the faint grain of a forest or a bare field, which is all the detail that it has.
+    assert found[:, 2].mean() >= (0.5 if name == "eurosat" else 0.95)
 
 
 @pytest.mark.parametrize("name", ["resisc45", "isic"])

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from fsl_fast import ops
 from fsl_fast.ops import cpu_maps
@@ -105,6 +106,15 @@ def dn4_gradient(draw):
     assert_as_accurate(
         found[1], rough[1], truth[1], scale=float(upstream.norm() / descriptors.norm(dim=-1).max().clamp_min(1))
     )
+
+
+def dn4_on_long_sums():
+    """Descriptors of many channels that meet themselves, and many pulls on descriptors that are all alike."""
+    for check, draws in (
+        (dn4, [3, "scales", "padded", [3, 2, 1], 9, 4, (1, 1100), 1]),
+        (dn4_gradient, [72079, "offset", "stepped", [1, 4, 4, 6, 2, 3], 36, 4, (25, 64), 7]),
+    ):
+        check(mock.Mock(side_effect=draws))
 
 
 def linear_bn_relu(draw):
@@ -251,4 +261,6 @@ def fuzz(check, examples):
     def run(data):
         check(data.draw)
 
-    run()
+    # Hypothesis also draws the constants of whatever local modules are loaded, which depends on the tests run before.
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        run()

@@ -31,6 +31,12 @@ def test_kernel(monkeypatch, instruction_set, check, examples):
     fuzz(check, examples)
 
 
+@pytest.mark.parametrize("instruction_set", native.usable)
+def test_dn4_on_long_sums(monkeypatch, instruction_set):
+    monkeypatch.setattr(native, "instruction_set", instruction_set)
+    properties.dn4_on_long_sums()
+
+
 @amounts(15, 200)
 @pytest.mark.parametrize("check", [properties.prototype, properties.transduce, properties.dn4])
 def test_reference(check, examples):

@@ -22,7 +22,7 @@ def pickled(path, run, patch):
 def newer(path, run, patch):
     content = tensor_file.read(run / BEST, "checkpoint")
     with patch.context() as later:
-        later.setattr(tensor_file, "FORMAT", 2)
+        later.setitem(tensor_file.FORMATS, "checkpoint", 2)
         tensor_file.write(path, "checkpoint", *content)
 
 
