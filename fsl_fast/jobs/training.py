@@ -13,7 +13,7 @@ import torch
 
 from fsl_fast import backbones, distributed
 from fsl_fast.data import AUGMENTATIONS, ImageSet, open_source
-from fsl_fast.errors import SHOWN_OFFENDERS, InputError, listing, look_up, unknown
+from fsl_fast.errors import InputError, listing, look_up, unknown
 from fsl_fast.files import PathLike
 from fsl_fast.images import Preprocessing
 from fsl_fast.jobs.devices import choose_device
@@ -234,10 +234,13 @@ def _resumed(
         for name in given
         if name not in LENGTH and now[name] != stored.get(name)
     ]
-    if others := sorted({*source.classes} ^ {*training["data"]["classes"]}):
-        changes.append(f"the classes {', '.join(others[:SHOWN_OFFENDERS])}, which --classes may leave out")
-    elif training["data"] != _describe(source, validation) | {"name": training["data"]["name"]}:
+    if training["data"] != _describe(source, validation) | {"name": training["data"]["name"]}:
         changes.append("the images or their classes")
+    changes += [
+        f"the class {name} is new; --classes can leave it out"
+        for name in source.classes
+        if name not in training["data"]["classes"]
+    ]
     if changes:
         raise InputError(
             f"{folder} can be resumed only as it was begun, apart from its length. These differ:{listing(changes)}"

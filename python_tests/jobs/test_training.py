@@ -51,7 +51,7 @@ def test_resuming_needs_only_the_data_and_may_lengthen_the_run(train_small, stri
         fsl_fast.train(stripes, tmp_path, resume=True, lr=0.1)
     with pytest.raises(InputError, match=r"method: protonet, now rfs"):
         fsl_fast.train(stripes, tmp_path, resume=True, method="rfs")
-    with pytest.raises(InputError, match="the images"):
+    with pytest.raises(InputError, match=r"the images or their classes\n  the class \w+ is new"):
         fsl_fast.train(stripes / "test", tmp_path, resume=True)
 
 
