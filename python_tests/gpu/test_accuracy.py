@@ -11,7 +11,9 @@ IN_TRITON = [properties.dn4, properties.dn4_gradient, properties.linear_bn_relu]
 
 @pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.full)])
 @pytest.mark.parametrize("check", IN_CUDA + IN_TRITON)
-def test_kernel(gpu, check, examples):
+def test_kernel(gpu, check, examples, monkeypatch):
+    if examples < 10:  # Triton's interpreter takes a minute over an episode of 25 positions
+        monkeypatch.setattr(properties, "DN4_SHAPES", [(1, 1100), (3, 130), (5, 64)])
     fuzz(check, examples)
 
 

@@ -22,6 +22,8 @@ from python_tests.ops.cases import (
     with_gradients,
 )
 
+DN4_SHAPES = [(1, 1100), (3, 130), (25, 64)]  # positions and channels, beside the small ones that are drawn
+
 
 def prototype(draw):
     case, metric = draw_case(draw), draw(st.sampled_from(["euclidean", "cosine"]))
@@ -54,9 +56,7 @@ def transduce(draw):
 
 def _draw_dn4(draw, **options):
     case = draw_case(draw, most_ways=6, **options)
-    positions, channels = draw(
-        st.sampled_from([(1, 1100), (3, 130), (25, 64)]) | st.tuples(st.integers(1, 19), st.integers(2, 35))
-    )
+    positions, channels = draw(st.sampled_from(DN4_SHAPES) | st.tuples(st.integers(1, 19), st.integers(2, 35)))
     k = draw(st.integers(1, min(7, case.episodes.fewest_shots * positions)))
     return case.values(ROWS, positions, channels), case.episodes, k
 
