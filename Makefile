@@ -4,11 +4,11 @@ BIN := .venv/bin
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 # Between them these run every verb, method and head, and all that leans on a dependency's interface.
-ON_OLDEST := $(addprefix python_tests/, cli data reports store test_images.py test_manual.py test_versions.py \
-	heads/test_contract.py jobs/test_doctor.py jobs/test_onnx_export.py jobs/test_onnx_runtimes.py \
+ON_OLDEST := $(addprefix python_tests/, cli data reports store images/test_images.py features test_manual.py test_versions.py \
+	heads/test_contract.py diagnostics deploy/test_onnx_export.py deploy/test_onnx_runtimes.py \
 	gpu/test_compilation.py::test_triton_kernels_fit_in_shared_memory_and_registers)
 # This test's oracle follows Pillow's order of the two resizing passes, which older releases do not share with us.
-ON_OLDEST += --deselect python_tests/test_images.py::test_preprocessing_equals_torchvision
+ON_OLDEST += --deselect python_tests/images/test_images.py::test_preprocessing_equals_torchvision
 
 .PHONY: demo test test-full test-oldest lint bench gpu-check
 
@@ -28,6 +28,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	git ls-files -z '*.cpp' '*.h' '*.cu' '*.cuh' | xargs -0 $(BIN)/clang-format --dry-run --Werror
 
 bench: .venv/installed

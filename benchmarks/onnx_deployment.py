@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 import fsl_fast
-from fsl_fast import runtime
-from fsl_fast.images import read_image
-from fsl_fast.jobs.classifier import DEFAULT_MODEL
-from fsl_fast.reports.onnx_export import Exported
+from fsl_fast.classifier.estimator import DEFAULT_MODEL
+from fsl_fast.deploy.summary import Exported
+from fsl_fast.images.reading import read_image
+from fsl_fast.runtime.onnx_classifier import open_session
 
 WAYS = SHOTS = 5
 FOR_INT8 = 40  # images of each class
@@ -62,7 +62,7 @@ def accuracy(classifier: fsl_fast.FewShotClassifier, others: list[Path], scratch
         if exported is None:
             cells += ["refused", "", ""]
             continue
-        session = runtime.open_session(exported.path, threads=1)
+        session = open_session(exported.path, threads=1)
         got = np.concatenate([session.run(["probabilities"], {"images": image[None]})[0] for image in images])
         differences.append(np.abs(got - expected).max())
         right = np.mean(classifier.classes_[got.argmax(1)] == [path.parent.name for path in others])
@@ -74,7 +74,7 @@ def latency(scratch: Path) -> list[str]:
     plain = fsl_fast.export(scratch / "fitted", scratch / "float32.onnx")
     fixed = fsl_fast.export(scratch / "fitted", scratch / "fixed.onnx", fixed_size=True)
     quantised = export_int8(scratch)
-    session, photos = runtime.open_session(plain.path, threads=1), []
+    session, photos = open_session(plain.path, threads=1), []
     for shape in PHOTOS:
         run = partial(session.run, None, {"images": np.random.default_rng(0).integers(0, 256, (1, *shape, 3), "u1")})
         photos.append(f"{np.median(timeit.repeat(run, number=1, repeat=9)) * 1e3:.0f} ms")

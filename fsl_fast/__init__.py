@@ -14,19 +14,19 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime would otherwi
 _MODULES = ("adapt", "backbones", "data", "distributed", "heads", "images", "methods", "ops", "runtime")
 _HOMES = {
     "Episodes": "ops",
-    "FewShotClassifier": "jobs.classifier",
-    "InputError": "errors",
-    "analyze": "jobs.analysis",
-    "demo": "jobs.demo",
-    "doctor": "jobs.doctor",
+    "FewShotClassifier": "classifier.estimator",
+    "InputError": "common.errors",
+    "analyze": "evaluation.analysis",
+    "demo": "diagnostics.demo",
+    "doctor": "diagnostics.doctor",
     "download": "data.downloads",
-    "evaluate": "jobs.evaluation",
-    "export": "jobs.onnx_export",
-    "fit": "jobs.classifier",
-    "import_weights": "jobs.importing",
-    "predict": "jobs.prediction",
-    "study": "jobs.study",
-    "train": "jobs.training",
+    "evaluate": "evaluation.evaluation",
+    "export": "deploy.onnx_export",
+    "fit": "classifier.estimator",
+    "import_weights": "training.importing",
+    "predict": "classifier.prediction",
+    "study": "studies.study",
+    "train": "training.training",
 }
 __all__ = [*_MODULES, *_HOMES]
 

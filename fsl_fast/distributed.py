@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fsl_fast.errors import InputError, out_of_memory
-from fsl_fast.progress import console
+from fsl_fast.common.errors import InputError, out_of_memory
+from fsl_fast.common.progress import console
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -15,10 +15,10 @@ from torch.distributed import TCPStore
 
 from fsl_fast import cli, distributed, runtime
 from fsl_fast.store.checkpoints import BEST, LAST, read_checkpoint
-from fsl_fast.store.runs import read_curves
+from fsl_fast.store.curves import read_curves
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_JOBS = ["fsl_fast.jobs.study", "fsl_fast.jobs.classifier"]
+_JOBS = ["fsl_fast.studies.study", "fsl_fast.classifier.estimator"]
 _CONTEXT.set_forkserver_preload([*_JOBS, "torch._dynamo", "tensorboard.summary.writer.record_writer", __name__])
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 

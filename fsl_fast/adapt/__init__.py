@@ -8,8 +8,8 @@ from fsl_fast.adapt.base import Adapter, Lesson
 from fsl_fast.adapt.batch_statistics import BatchStatistics
 from fsl_fast.adapt.finetune import FineTune
 from fsl_fast.adapt.maml import InnerLoop
-from fsl_fast.errors import unknown
-from fsl_fast.parts import build
+from fsl_fast.common.errors import unknown
+from fsl_fast.common.parts import build
 
 __all__ = ["ADAPTERS", "NONE", "Adapter", "Lesson", "create"]
 

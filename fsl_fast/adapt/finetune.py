@@ -14,10 +14,10 @@ from fsl_fast.adapt.memory import group_size
 from fsl_fast.adapt.replay import Replayed
 from fsl_fast.adapt.stack import Stack, can_stack
 from fsl_fast.backbones import VECTOR, Backbone
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.options import Count
+from fsl_fast.common.parts import seeded
 from fsl_fast.heads.meta_linear import LearnedStart
-from fsl_fast.options import Count
-from fsl_fast.parts import seeded
 
 
 class FineTune(Adapter):

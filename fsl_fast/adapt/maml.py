@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from fsl_fast.adapt.base import Adapter, Classified, Lesson, batch_norms, take_statistics
 from fsl_fast.backbones import VECTOR, Backbone
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.options import Count
 from fsl_fast.heads.meta_linear import LearnedStart
-from fsl_fast.options import Count
 
 Weights = dict[str, Tensor]
 

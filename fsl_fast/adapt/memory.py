@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fsl_fast.backbones import Backbone
-from fsl_fast.options import Count, checked
-from fsl_fast.parts import seeded
+from fsl_fast.common.options import Count, checked
+from fsl_fast.common.parts import seeded
 
 # By then every layer fills a large GPU. More would only add to the work that an interruption loses.
 MOST_AT_ONCE = 32

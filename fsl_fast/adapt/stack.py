@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from fsl_fast.adapt.chance import Chance, draw_from
 from fsl_fast.backbones import Backbone
-from fsl_fast.errors import out_of_memory
-from fsl_fast.parts import seeded
+from fsl_fast.common.errors import out_of_memory
+from fsl_fast.common.parts import seeded
 
 
 class Stack(nn.Module):

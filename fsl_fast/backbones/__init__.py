@@ -14,8 +14,8 @@ from fsl_fast.backbones.conv64f import Conv64F
 from fsl_fast.backbones.layers import ConvBN
 from fsl_fast.backbones.resnet import resnet10, resnet18
 from fsl_fast.backbones.resnet12 import resnet12, resnet12_mct
-from fsl_fast.errors import unknown
-from fsl_fast.parts import build
+from fsl_fast.common.errors import unknown
+from fsl_fast.common.parts import build
 
 __all__ = ["BACKBONES", "LOGITS", "MAP", "TIMM", "VECTOR", "Backbone", "Feature", "create", "freeze"]
 

@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from fsl_fast.errors import InputError, out_of_memory
-from fsl_fast.parts import Part, evaluating
+from fsl_fast.common.errors import InputError, out_of_memory
+from fsl_fast.common.parts import Part, evaluating
 
 EVERY_STAGE = 10_000  # a depth that no network has
 

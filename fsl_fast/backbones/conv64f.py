@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones.base import Staged
 from fsl_fast.backbones.layers import ConvBN
-from fsl_fast.options import Share
+from fsl_fast.common.options import Share
 
 Pools = Annotated[int, lambda value: value <= 4, "a whole number from 0 to 4"]
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from fsl_fast.backbones import create
-from fsl_fast.errors import InputError, listing, out_of_memory
-from fsl_fast.files import PathLike
+from fsl_fast.common.errors import InputError, listing, out_of_memory
+from fsl_fast.common.files import PathLike
 
 PREFIX = "emb_func."
 

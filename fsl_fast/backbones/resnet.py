@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones.base import Staged
 from fsl_fast.backbones.layers import ConvBN, draw_convolutions
-from fsl_fast.options import Count, Share
+from fsl_fast.common.options import Count, Share
 
 
 class BasicBlock(nn.Module):

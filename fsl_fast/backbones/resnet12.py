@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones.base import Staged
 from fsl_fast.backbones.layers import ConvBN, DropBlock, draw_convolutions
-from fsl_fast.options import Share
+from fsl_fast.common.options import Share
 
 
 class Block(nn.Module):

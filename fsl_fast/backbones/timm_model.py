@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fsl_fast.backbones.base import EVERY_STAGE, Backbone
 from fsl_fast.backbones.layers import use_winograd
-from fsl_fast.errors import InputError, out_of_memory
+from fsl_fast.common.errors import InputError, out_of_memory
+from fsl_fast.common.options import Count, Share
 from fsl_fast.images import Preprocessing
-from fsl_fast.options import Count, Share
 
 LARGEST_DEFAULT_SIZE = 224
 

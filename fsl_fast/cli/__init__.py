@@ -12,8 +12,8 @@ from contextlib import ExitStack, redirect_stdout
 from fsl_fast.cli import studies  # noqa: F401 (it adds its verbs to the app)
 from fsl_fast.cli.streams import guarded
 from fsl_fast.cli.verbs import app
-from fsl_fast.cores import thread_limit
-from fsl_fast.errors import InputError, out_of_memory
+from fsl_fast.common.cores import thread_limit
+from fsl_fast.common.errors import InputError, out_of_memory
 
 SHARED_VERBS = ("train", "eval", "study")
 BAD_PATH = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EACCES)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any, TextIO
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 
 CLOSED_PIPE = 141  # the status of a program that SIGPIPE has ended
 

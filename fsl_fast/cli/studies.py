@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import fsl_fast
 from fsl_fast.cli.verbs import ADAPTERS, HEADS, BitDepth, Classes, Device, ImageSize, SkipUnreadable, app
-from fsl_fast.options import parse_pairs
+from fsl_fast.common.options import parse_pairs
 
 RECIPES = "A TOML file, or table-a1, table-a2, table-a3, table-a4, table-b1, backbones or small."
 CHANGES = "Any other setting: lr=0.05, eval.query=5, eval.classes=all, analyze.shot=1, finetune.epochs=10."

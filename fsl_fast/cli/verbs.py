@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 import fsl_fast
-from fsl_fast.errors import InputError
-from fsl_fast.options import checked, parse_pairs
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.options import checked, parse_pairs
 
 app = typer.Typer(
     help="Cross-domain few-shot image classification.",
@@ -81,7 +81,7 @@ def fit(
 ) -> None:
     """Make a classifier from a few labelled images a class, and estimate its accuracy."""
     fitted = fsl_fast.fit(**{name: value for name, value in locals().items() if value is not None})
-    from fsl_fast.reports.classifier import describe
+    from fsl_fast.classifier.summary import describe
 
     print(describe(fitted.classifier_))
 
@@ -99,7 +99,7 @@ def predict(
 ) -> None:
     """Label new images. Those that cannot be read are named once the others are labelled, with exit status 2."""
     options = dict(locals())
-    from fsl_fast.jobs.prediction import print_predictions
+    from fsl_fast.classifier.prediction import print_predictions
 
     print_predictions(**options)
 
@@ -123,7 +123,7 @@ def export(
 ) -> None:
     """Write one ONNX file, with resizing inside, once it has been checked in onnxruntime against PyTorch."""
     exported = fsl_fast.export(**locals())
-    from fsl_fast.reports.onnx_export import describe
+    from fsl_fast.deploy.summary import describe
 
     print(describe(exported))
 

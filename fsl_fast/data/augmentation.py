@@ -15,10 +15,10 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from fsl_fast.common.errors import InputError, look_up
 from fsl_fast.data import transforms
 from fsl_fast.data.image_set import ImageSet
 from fsl_fast.data.threads import in_threads
-from fsl_fast.errors import InputError, look_up
 
 MAX_RESIDENT_BYTES = 2**30
 

@@ -7,10 +7,10 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+from fsl_fast.common.errors import InputError, look_up
+from fsl_fast.common.files import PathLike
 from fsl_fast.data.folders import unwrap
 from fsl_fast.data.layouts import LAYOUTS
-from fsl_fast.errors import InputError, look_up
-from fsl_fast.files import PathLike
 
 # Its torchvision class, the folder that the class makes, and the options for each part.
 FETCHED: dict[str, tuple[str, str, list[dict[str, Any]]]] = {

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.progress import note
 from fsl_fast.data.names import tidy
-from fsl_fast.errors import InputError, listing
-from fsl_fast.image_files import LOCK, TABLE_SUFFIXES, USUAL_IMAGE_SUFFIXES, contents, holds_images, images_under
-from fsl_fast.progress import note
+from fsl_fast.images.finding import LOCK, TABLE_SUFFIXES, USUAL_IMAGE_SUFFIXES, contents, holds_images, images_under
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.progress import note
 from fsl_fast.data.names import near_names, refuse_near_names
 from fsl_fast.data.scanning import Scan, digest, pixel_digest, scan_files
-from fsl_fast.errors import InputError, listing
-from fsl_fast.images import check_bit_depth, decode, read_bytes
-from fsl_fast.progress import note
+from fsl_fast.images.reading import check_bit_depth, decode, read_bytes
 
 
 class Packed(NamedTuple):

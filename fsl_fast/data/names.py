@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-from fsl_fast.errors import InputError, listing
+from fsl_fast.common.errors import InputError, listing
 
 INVISIBLE = ("Cc", "Cf")  # Unicode's categories of control and format characters, such as the zero-width space
 

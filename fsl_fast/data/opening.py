@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.files import PathLike
+from fsl_fast.common.progress import note
 from fsl_fast.data.folders import SPLITS, read_class_folders, splits_in, unwrap
 from fsl_fast.data.image_set import ImageSet, gather
 from fsl_fast.data.layouts import LAYOUTS
 from fsl_fast.data.subsets import ClassChoice, choose_classes
 from fsl_fast.data.tables import read_label_table
-from fsl_fast.errors import InputError
-from fsl_fast.files import PathLike
-from fsl_fast.image_files import TABLE_SUFFIXES
-from fsl_fast.progress import note
+from fsl_fast.images.finding import TABLE_SUFFIXES
 
 
 def open_images(

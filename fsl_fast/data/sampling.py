@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.options import checked
 from fsl_fast.data import draws
 from fsl_fast.data.image_set import ImageSet
-from fsl_fast.errors import InputError, listing
 from fsl_fast.ops import Episodes, limits
-from fsl_fast.options import checked
 
 MAX_EPISODES = 1_000_000
 MAX_EPISODE_IMAGES = 1_000_000

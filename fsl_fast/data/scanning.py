@@ -16,9 +16,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import PIL
 
+from fsl_fast.common.files import cache_folder, trim
 from fsl_fast.data.threads import in_threads
-from fsl_fast.files import cache_folder, trim
-from fsl_fast.images import UnreadableImage, decode, read_bytes
+from fsl_fast.images.reading import UnreadableImage, decode, read_bytes
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.files import PathLike
 from fsl_fast.data.names import loose, read_text, tidy
 from fsl_fast.data.tables import by_class
-from fsl_fast.errors import InputError, listing
-from fsl_fast.files import PathLike
 
 TABLE_A1 = "table-a1"
 ClassChoice = PathLike | Sequence[str]

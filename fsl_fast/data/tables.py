@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from fsl_fast.csv_cells import unguarded
+from fsl_fast.common.csv_cells import unguarded
+from fsl_fast.common.errors import InputError, listing
 from fsl_fast.data.names import loose, read_text, tidy
-from fsl_fast.errors import InputError, listing
-from fsl_fast.image_files import images_under
+from fsl_fast.images.finding import images_under
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import torch
 
-from fsl_fast.cores import limited
-from fsl_fast.progress import bar
+from fsl_fast.common.cores import limited
+from fsl_fast.common.progress import bar
 
 T = TypeVar("T")
 R = TypeVar("R")

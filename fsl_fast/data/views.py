@@ -9,12 +9,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import draws, transforms
 from fsl_fast.data.image_set import ImageSet
 from fsl_fast.data.pixels import Indices, as_list
 from fsl_fast.data.threads import in_threads
-from fsl_fast.errors import InputError
-from fsl_fast.images import INTERPOLATIONS, Preprocessing
+from fsl_fast.images import Preprocessing
+from fsl_fast.images.preprocessing import INTERPOLATIONS
 
 PUBLISHED = {
     "standard": ("S", "SRJH", "SR", "SJ", "SH", "SRJH", "SR", "SRJ", "SJH", "SH"),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from fsl_fast.errors import look_up
+from fsl_fast.common.errors import look_up
+from fsl_fast.common.parts import build
 from fsl_fast.heads.base import Head
 from fsl_fast.heads.bd_cspn import BDCSPN
 from fsl_fast.heads.can import CAN
@@ -28,7 +29,6 @@ from fsl_fast.heads.tim import TIM, AlphaTIM
 from fsl_fast.heads.tpn import TPN
 from fsl_fast.heads.transductive_mix_ridge import TransductiveMixRidge
 from fsl_fast.heads.tuned import Tuned
-from fsl_fast.parts import build
 
 __all__ = ["HEADS", "TRANSDUCTIVE_FORMS", "Head", "create"]
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast.backbones import VECTOR, Feature
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.parts import Part
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import gather, in_chunks, membership
-from fsl_fast.parts import Part
 
 Features = Sequence[Tensor]  # a tensor for each of a head's `needs`, a row an image
 Fitted = dict[str, Tensor]

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_fast.backbones import MAP
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.options import Count
 from fsl_fast.heads.base import Features, Fitted, Head, Shapes, class_means, each_episode, wrong_size
 from fsl_fast.ops import Episodes
-from fsl_fast.options import Count
 
 SCALE = 7
 TEMPERATURE = 0.025

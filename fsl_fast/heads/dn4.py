@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fsl_fast import ops
 from fsl_fast.backbones import MAP
+from fsl_fast.common.options import Count
 from fsl_fast.heads.base import Features, Fitted, Head
 from fsl_fast.ops.dn4 import dn4_scores
-from fsl_fast.options import Count
 
 
 class DN4(Head):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fsl_fast.backbones import MAP
+from fsl_fast.common.options import Positive
 from fsl_fast.heads.base import Features, Fitted, Head, each_episode, unit
 from fsl_fast.ops import Episodes
-from fsl_fast.options import Positive
 
 
 class FRN(Head):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fsl_fast import ops
+from fsl_fast.common.options import Count, Positive
 from fsl_fast.heads.base import Features, Fitted, LinearHead, class_means, compact, nearest, signed_power
 from fsl_fast.ops.episodes import membership
 from fsl_fast.ops.logistic import fit_logistic
-from fsl_fast.options import Count, Positive
 
 
 class LDP(LinearHead):

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast import ops
+from fsl_fast.common.options import Positive
 from fsl_fast.heads.base import Features, Fitted, LinearHead, compact
 from fsl_fast.ops.logistic import fit_logistic
-from fsl_fast.options import Positive
 
 
 class Logistic(LinearHead):

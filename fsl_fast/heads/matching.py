@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from fsl_fast.common.options import Count
 from fsl_fast.heads.base import Features, Fitted, Shapes, VectorHead, unit, wrong_size
 from fsl_fast.ops.episodes import membership
-from fsl_fast.options import Count
 
 SCALE = 100
 FLOOR = 1e-6

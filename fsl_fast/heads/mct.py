@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from fsl_fast import ops
 from fsl_fast.backbones import Feature
+from fsl_fast.common.options import Count, Positive
 from fsl_fast.heads.base import Features, Fitted, Head, class_means
 from fsl_fast.ops.episodes import membership
-from fsl_fast.options import Count, Positive
 
 SIDE = 6  # of the map that the published length scale reads
 HIDDEN = (SIDE - 2) ** 2

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.options import Count
+from fsl_fast.common.parts import Part
 from fsl_fast.heads.base import Features, Fitted, LinearHead, Shapes, wrong_size
 from fsl_fast.ops import Episodes
-from fsl_fast.options import Count
-from fsl_fast.parts import Part
 
 EPISODES_AT_ONCE = 32
 

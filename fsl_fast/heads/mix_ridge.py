@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast.backbones import VECTOR, Feature
+from fsl_fast.common.options import Positive
 from fsl_fast.heads.base import Features, Fitted, Head
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import in_chunks
-from fsl_fast.options import Positive
 
 GROUP = 16  # channels; larger groups make larger features, and add nothing once the layers are mixed
 VARIANCE_FLOOR = 0.01  # of the mean variance, so that a channel that barely fires correlates with none

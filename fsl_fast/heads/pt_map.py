@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
+from fsl_fast.common.options import Positive, Share
 from fsl_fast.heads.base import Features, Fitted, VectorHead, class_means, signed_power, squared_distances, unit
 from fsl_fast.ops.episodes import membership
-from fsl_fast.options import Positive, Share
 
 FLOOR = 1e-6
 TOLERANCE = 1e-7  # of a class's share of the queries

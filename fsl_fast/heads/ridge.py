@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast import ops
+from fsl_fast.common.options import Positive
 from fsl_fast.heads.base import Features, Fitted, LinearHead, compact
 from fsl_fast.ops.ridge import fit_ridge
-from fsl_fast.options import Positive
 
 
 class Ridge(LinearHead):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fsl_fast import ops
+from fsl_fast.common.options import Count, Positive
 from fsl_fast.heads.base import Features, Fitted, LinearHead
 from fsl_fast.ops.sgd import cosine_input, fit_sgd
-from fsl_fast.options import Count, Positive
 
 
 class Linear(LinearHead):

@@ -10,9 +10,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fsl_fast.common.options import Positive
 from fsl_fast.heads.base import Features, Fitted, VectorHead, class_means, unit
 from fsl_fast.ops.episodes import membership
-from fsl_fast.options import Positive
 
 Metric = Literal["cosine", "euclidean"]
 BETAS, EPS = (0.9, 0.999), 1e-8  # Adam's

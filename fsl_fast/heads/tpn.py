@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones import MAP
 from fsl_fast.backbones.layers import Conv
+from fsl_fast.common.options import Count, Positive, Share
 from fsl_fast.heads.base import Features, Fitted, Shapes, VectorHead, nearest, squared_distances, unit, wrong_size
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import membership
-from fsl_fast.options import Count, Positive, Share
 
 ROWS_AT_ONCE = 256
 LEAST_FACTOR = 1e-3

@@ -8,10 +8,10 @@ from typing import Any, cast
 from torch import Tensor
 
 from fsl_fast import heads
+from fsl_fast.common.options import Positive
 from fsl_fast.heads.meta_linear import MetaLinear
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.recipe import EpisodicRecipe, Optimizer, Schedule
-from fsl_fast.options import Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,8 @@ from torch.func import functional_call
 
 from fsl_fast.adapt import Adapter
 from fsl_fast.backbones import VECTOR, Backbone, Feature
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.parts import evaluating
 from fsl_fast.heads import Head
 from fsl_fast.images import Preprocessing
 from fsl_fast.methods import ata, fwt
@@ -19,7 +20,6 @@ from fsl_fast.methods.precision import full_precision
 from fsl_fast.methods.projector import Projector
 from fsl_fast.methods.recipe import EpisodicRecipe, Recipe
 from fsl_fast.ops import Episodes
-from fsl_fast.parts import evaluating
 
 R = TypeVar("R", bound=Recipe)
 

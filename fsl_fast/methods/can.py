@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from fsl_fast import heads
 from fsl_fast.backbones import MAP
+from fsl_fast.common.options import Positive
 from fsl_fast.heads import can
 from fsl_fast.methods.base import EpisodeBatch, Method, position_loss
 from fsl_fast.methods.recipe import EpisodicRecipe
-from fsl_fast.options import Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fsl_fast import heads
 from fsl_fast.backbones import MAP
+from fsl_fast.common.options import Count, Positive
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.recipe import EpisodicRecipe, Optimizer, Schedule
-from fsl_fast.options import Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

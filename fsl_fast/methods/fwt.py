@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fsl_fast.backbones import Backbone
 from fsl_fast.backbones.base import Staged
 from fsl_fast.backbones.layers import ConvBN
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 
 NORMALISATIONS = nn.BatchNorm2d | nn.LayerNorm | nn.GroupNorm
 

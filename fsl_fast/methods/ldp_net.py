@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from fsl_fast import heads, ops
 from fsl_fast.backbones import VECTOR
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.options import Count, Share
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.local_crops import local_crops
 from fsl_fast.methods.recipe import PretrainedRecipe
 from fsl_fast.ops.episodes import membership
-from fsl_fast.options import Count, Share
 
 CROP_SIDE = 96 / 224
 

@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fsl_fast import adapt, heads, ops
 from fsl_fast.adapt.maml import InnerLoop, classifier
+from fsl_fast.common.options import Positive
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.precision import full_precision
 from fsl_fast.methods.recipe import EpisodicRecipe, Optimizer, Schedule
-from fsl_fast.options import Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from fsl_fast import heads
 from fsl_fast.backbones import MAP
+from fsl_fast.common.options import Count, Positive
+from fsl_fast.common.parts import evaluating
 from fsl_fast.heads import mct
 from fsl_fast.methods.base import EpisodeBatch, Method, position_loss
 from fsl_fast.methods.recipe import EpisodicRecipe, Normalisation, Schedule
-from fsl_fast.options import Count, Positive
-from fsl_fast.parts import evaluating
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from fsl_fast.common.options import Positive
 from fsl_fast.methods.anil import ANIL, ANILRecipe
-from fsl_fast.options import Positive
 
 
 @dataclass(frozen=True, kw_only=True)

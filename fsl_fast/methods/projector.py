@@ -8,7 +8,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from fsl_fast import ops
-from fsl_fast.errors import unknown
+from fsl_fast.common.errors import unknown
 
 PROJECTORS = ("none", "fc", "fc-bn", "fc-relu", "fc-bn-fc", "fc-relu-fc", "fc-bn-relu", "full")
 

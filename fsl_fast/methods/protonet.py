@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from fsl_fast import heads
+from fsl_fast.common.options import Positive
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.recipe import EpisodicRecipe
-from fsl_fast.options import Positive
 
 
 @dataclass(frozen=True, kw_only=True)

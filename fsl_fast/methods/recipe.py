@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
+from fsl_fast.common.options import Count, Positive, Share
 from fsl_fast.images import Preprocessing
-from fsl_fast.options import Count, Positive, Share
 
 NORMALISATIONS = {
     "miniimagenet": ((120.396 / 255, 115.594 / 255, 104.540 / 255), (70.682 / 255, 68.276 / 255, 72.545 / 255)),

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_fast import heads
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.options import Positive
 from fsl_fast.methods.base import Batch, Method
 from fsl_fast.methods.recipe import BatchRecipe
-from fsl_fast.options import Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fsl_fast import heads
 from fsl_fast.backbones import MAP
+from fsl_fast.common.options import Count, Positive, Share
 from fsl_fast.heads import tpn
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.recipe import PretrainedRecipe
-from fsl_fast.options import Count, Positive, Share
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.dispatch import define, use_kernel
 from fsl_fast.ops.maps import Pool, check_ending, ending, new_maps

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fsl_fast.errors import unknown
+from fsl_fast.common.errors import unknown
 from fsl_fast.ops import native
 
 BACKENDS = ("auto", "native", "reference")

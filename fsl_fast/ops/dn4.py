@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.dispatch import define, reference_gradients, use_kernel
 from fsl_fast.ops.episodes import (

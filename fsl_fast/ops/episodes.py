@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 
 # A reference gathers about this many numbers at a time, so that its memory does not grow with the episodes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 
 INDICES = 2**28  # E (S + Q)
 SCORES = 2**31  # E Q ways; and DN4's kept neighbours

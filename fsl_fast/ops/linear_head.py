@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.episodes import Episodes, in_chunks, score_dtype
 

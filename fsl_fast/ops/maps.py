@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.errors import InputError, unknown
+from fsl_fast.common.errors import InputError, unknown
 from fsl_fast.ops.dispatch import current_backend, has_kernel
 
 # 2x2 max pooling, which drops a last odd row and column ("floor") or keeps them ("ceil").

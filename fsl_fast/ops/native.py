@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from fsl_fast.errors import unknown
+from fsl_fast.common.errors import unknown
 
 # Absent after an install with FSL_FAST_NO_NATIVE=1. One that is present but cannot load is an error.
 extension: Any = importlib.import_module("_fsl_fast") if importlib.util.find_spec("_fsl_fast") else None

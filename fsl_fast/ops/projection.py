@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.dispatch import as_dtype, define, reference_gradients, use_kernel
 

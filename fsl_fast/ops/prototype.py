@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.errors import unknown
+from fsl_fast.common.errors import unknown
 from fsl_fast.ops.dispatch import define, reference_gradients, use_kernel
 from fsl_fast.ops.episodes import Episodes, allocate_bank_gradient, allocate_scores, gather, in_chunks, membership
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fsl_fast.csv_cells import not_a_formula
-from fsl_fast.predictor import Predictions
+from fsl_fast.common.csv_cells import not_a_formula
+from fsl_fast.runtime.predictor import Predictions
 
 
 def header(classes: Iterable[object]) -> list[str]:

@@ -12,8 +12,8 @@ from typing import Any
 
 from fsl_fast.data.names import loose
 from fsl_fast.methods import METHODS, settings_of_run
+from fsl_fast.store.curves import read_curves
 from fsl_fast.store.results import Row
-from fsl_fast.store.runs import read_curves
 
 Table = dict[str, Any]
 

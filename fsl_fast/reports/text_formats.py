@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fsl_fast.csv_cells import not_a_formula
+from fsl_fast.common.csv_cells import not_a_formula
 from fsl_fast.reports.sheets import Sheet, printable
 
 MARK = "Written by fsl_fast, and replaced by its next report."

@@ -6,16 +6,16 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fsl_fast.files import atomic, writing
-from fsl_fast.progress import note
+from fsl_fast.common.files import atomic, writing
+from fsl_fast.common.progress import note
 from fsl_fast.reports import comparisons
 from fsl_fast.reports.mistakes import Cell, mistakes_section
 from fsl_fast.reports.page import as_page, curves_section
 from fsl_fast.reports.published import published
 from fsl_fast.reports.sheets import Sheet, result_sheets
 from fsl_fast.reports.text_formats import MARK, as_csv, as_latex, as_markdown
+from fsl_fast.store.curves import read_curves
 from fsl_fast.store.results import Row
-from fsl_fast.store.runs import read_curves
 
 PAGE = "report.html"
 NAMES = ("model", *comparisons.SYSTEM, "transductive")

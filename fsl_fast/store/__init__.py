@@ -1,1 +1,1 @@
-"""What is kept on disk: checkpoints, the feature bank and its cache, results."""
+"""What is kept on disk: checkpoints, results, and the files and folders that hold them."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data.image_set import accepting
-from fsl_fast.errors import InputError
 from fsl_fast.store import results, tensor_file
 from fsl_fast.store.checkpoints import KIND, LAST
 

@@ -11,9 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fsl_fast import distributed
-from fsl_fast.errors import InputError
-from fsl_fast.files import PARTIAL, atomic, writing
-from fsl_fast.image_files import LOCK
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.files import PARTIAL, atomic, writing
+from fsl_fast.images.finding import LOCK
 
 
 @contextmanager

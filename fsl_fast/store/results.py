@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from fsl_fast import distributed
-from fsl_fast.errors import InputError
-from fsl_fast.files import atomic
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.files import atomic
 from fsl_fast.store.folders import append_lines, each_line, write_lines
 from fsl_fast.store.tensor_file import check_format
 

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from fsl_fast.errors import InputError, out_of_memory
-from fsl_fast.files import atomic
+from fsl_fast.common.errors import InputError, out_of_memory
+from fsl_fast.common.files import atomic
 
 FORMATS = {"checkpoint": 1, "classifier": 2}  # the newest of each kind
 LONGEST_HEADER = 100_000_000  # bytes; the limit of safetensors

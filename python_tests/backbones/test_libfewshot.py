@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from fsl_fast import backbones
 from fsl_fast.backbones.libfewshot import convert
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 
 
 class Weights(dict):

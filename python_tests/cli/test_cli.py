@@ -12,9 +12,9 @@ import torch
 import fsl_fast
 from fsl_fast import cli
 from fsl_fast.cli import verbs
-from fsl_fast.jobs import demo
-from fsl_fast.jobs.trainer import Trainer
+from fsl_fast.diagnostics import demo
 from fsl_fast.store.checkpoints import LAST, load_model
+from fsl_fast.training.trainer import Trainer
 from python_tests import processes
 from python_tests.processes import leave_memory, send_to
 

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import AUGMENTATIONS, TrainingImages, augmentation, load_pixels, open_images
-from fsl_fast.errors import InputError
 from fsl_fast.images import Preprocessing
 
 ROWS = torch.tensor([3, 0, 3, 7])

@@ -8,9 +8,9 @@ import pytest
 from scipy.io import savemat
 from torchvision import datasets
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import LAYOUTS, open_images
 from fsl_fast.data.downloads import FETCHED, download
-from fsl_fast.errors import InputError
 from python_tests.data import test_layouts
 
 

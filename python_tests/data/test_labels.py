@@ -5,10 +5,10 @@ import unicodedata
 
 import pytest
 
-from fsl_fast.csv_cells import not_a_formula, unguarded
+from fsl_fast.common.csv_cells import not_a_formula, unguarded
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import open_images, open_source
 from fsl_fast.data.image_set import Packed, gather
-from fsl_fast.errors import InputError
 from python_tests.data.samples import files_by_class, noise, tree, write
 
 WITHOUT_THE_CLASH = {"Forest": {"Forest0.png", "Forest2.png"}, "River": {"River0.png", "River1.png"}}

@@ -10,9 +10,9 @@ import pytest
 from scipy.io import loadmat, savemat
 from torchvision.datasets import SVHN
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import LAYOUTS, check_episodes, open_images, open_source
 from fsl_fast.data.subsets import choose_classes
-from fsl_fast.errors import InputError
 from python_tests.conftest import DATA
 from python_tests.data.samples import files_by_class, noise, tree, write
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import open_images, open_source, scanning, threads
-from fsl_fast.errors import InputError
 from python_tests.data.samples import noise, tree, write
 
 

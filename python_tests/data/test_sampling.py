@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy.stats import beta, chisquare, kstest
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import check_episodes, draws, open_images, sample_episodes
-from fsl_fast.errors import InputError
 from python_tests.data.samples import tree
 
 SHAPE = {"way": 3, "shot": 2, "query": 2}

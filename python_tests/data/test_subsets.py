@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import LAYOUTS, open_images
 from fsl_fast.data.subsets import choose_classes, table_a1
-from fsl_fast.errors import InputError
 from python_tests.conftest import DATA
 from python_tests.data.samples import tree
 

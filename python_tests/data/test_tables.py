@@ -1,7 +1,7 @@
 import pytest
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import open_images, open_source
-from fsl_fast.errors import InputError
 from python_tests.data.samples import tree, write
 
 TABLE = "path,label\ncat/cat0.png,cat\ncat/cat1.png,cat\ndog/dog0.png,dog\ndog/dog1.png,dog\n"

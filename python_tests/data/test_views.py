@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data import load_pixels, make_views, open_images, parse_views
-from fsl_fast.errors import InputError
 from fsl_fast.images import Preprocessing
 
 SMALL = Preprocessing(size=28, resize=32, mean=(0, 0, 0), std=(1, 1, 1))

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from fsl_fast import adapt, heads, ops
 from fsl_fast.backbones import VECTOR
-from fsl_fast.store.checkpoints import Model
+from fsl_fast.model import Model
 from python_tests.golden.cases import VECTORS, batch, images, noise, official, seeded_backbone, seeded_method
 
 TOLERANCE = 1e-11  # of the largest entry, in float64

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fsl_fast
 from fsl_fast import InputError, ops
-from fsl_fast.jobs import doctor as doctoring
+from fsl_fast.diagnostics import doctor as doctoring
 from fsl_fast.ops import dispatch, native
 from fsl_fast.ops.gpu import library, obstacles
 from fsl_fast.ops.gpu.launching import LAUNCHERS

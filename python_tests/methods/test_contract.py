@@ -11,11 +11,12 @@ from torch.testing import assert_close
 import fsl_fast
 from fsl_fast import Episodes, backbones, ops
 from fsl_fast.adapt import Lesson
-from fsl_fast.jobs.trainer import Trainer
+from fsl_fast.common.parts import seeded
 from fsl_fast.methods import METHODS, PROJECTORS
-from fsl_fast.parts import seeded
+from fsl_fast.model import Model
 from fsl_fast.store import tensor_file
-from fsl_fast.store.checkpoints import KIND, LAST, Model, load_model
+from fsl_fast.store.checkpoints import KIND, LAST, load_model
+from fsl_fast.training.trainer import Trainer
 from python_tests.methods.cases import make_batch, make_method
 
 BACKBONES = [*backbones.BACKBONES, "timm/test_resnet", "timm/test_vit"]

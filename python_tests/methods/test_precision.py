@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fsl_fast.common.parts import seeded
 from fsl_fast.methods import METHODS
-from fsl_fast.parts import seeded
 from python_tests.golden.cases import batch as real_batch
 from python_tests.methods.cases import make_batch, make_method
 

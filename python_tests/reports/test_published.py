@@ -7,12 +7,12 @@ from statistics import fmean
 
 import pytest
 
-from fsl_fast.jobs.study_cost import size_of
-from fsl_fast.jobs.study_plan import make_plan
-from fsl_fast.jobs.study_recipe import read_recipe
-from fsl_fast.jobs.training import _fit_to_length
 from fsl_fast.reports.published import figures, published
 from fsl_fast.reports.sheets import result_sheets
+from fsl_fast.studies.cost import size_of
+from fsl_fast.studies.plan import make_plan
+from fsl_fast.studies.recipe import read_recipe
+from fsl_fast.training.training import _fit_to_length
 
 OWN_HEADS = {
     **{"baseline": "linear", "baseline++": "cosine", "rfs": "logistic", "protonet": "prototype", "tmhfs": "mct"},

@@ -17,10 +17,10 @@ from PIL import Image
 
 import fsl_fast
 from fsl_fast import InputError, runtime
-from fsl_fast.jobs import scoring
+from fsl_fast.evaluation import scoring
 from fsl_fast.store import results, tensor_file
 from fsl_fast.store.checkpoints import KIND, LAST, load_model
-from fsl_fast.store.runs import read_curves
+from fsl_fast.store.curves import read_curves
 from python_tests.store.test_classifiers import PROBABILITIES, grating
 
 HERE = Path(__file__).parent

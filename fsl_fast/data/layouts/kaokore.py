@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sized
 from pathlib import Path
 
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.progress import note
 from fsl_fast.data.layouts.layout import Layout
 from fsl_fast.data.tables import find_by_name, has_columns, read_columns
-from fsl_fast.errors import InputError, listing
-from fsl_fast.progress import note
 
 COLUMNS = (["image"], ["gender"], ["status"])
 GENDERS = {"0": "male", "1": "female"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 
 
 def read_arrays(path: Path, *names: str) -> list[np.ndarray]:

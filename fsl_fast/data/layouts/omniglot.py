@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fsl_fast.data.folders import subfolders
 from fsl_fast.data.layouts.layout import Layout
-from fsl_fast.image_files import images_under
+from fsl_fast.images.finding import images_under
 
 
 def fits(path: Path) -> bool:

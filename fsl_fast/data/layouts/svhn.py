@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fsl_fast.common.errors import InputError
 from fsl_fast.data.image_set import Packed
 from fsl_fast.data.layouts.layout import Layout
 from fsl_fast.data.layouts.matlab import read_arrays
 from fsl_fast.data.tables import by_class
-from fsl_fast.errors import InputError
 
 PARTS = ("test_32x32.mat", "train_32x32.mat", "extra_32x32.mat")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsl_fast.errors import InputError
+from fsl_fast.common.errors import InputError
 from fsl_fast.ops.dispatch import kernel
 
 Launcher = Callable[..., Any]

@@ -1,0 +1,118 @@
+"""From scores to probabilities, and from distances to "unlike every class"."""
+
+from __future__ import annotations
+
+import math
+import statistics
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import optimize, stats
+from torch import Tensor
+
+from fsl_fast.classifier.file import Support
+from fsl_fast.classifier.held_out import THINNINGS, thinned
+from fsl_fast.heads.base import squared_distances
+from fsl_fast.heads.mix_ridge import standardise
+
+# Limits on the sharpness, in units of the scores' own spread. The lower keeps the labels apart in float32.
+FLATTEST, SHARPEST = 0.05, 50.0
+DOUBT = 0.25  # imagined images, as many wrong as right, that join the held-out ones
+ADAPTED_LEAD = 6.0  # in logits; an adapted network pulls its support apart, however hard the classes are
+FALSE_ALARMS = 0.025  # the share of familiar images that may be flagged
+LEAST_COSINE = 0.02
+LEAST_SPREAD = 0.1  # of log distances; two or three images cannot show theirs
+ENOUGH_DISTANCES = 200  # over all the thinned supports of one size
+
+
+def class_weights(labels: Tensor) -> np.ndarray:
+    """[n], summing to 1, under which each class that is present counts alike."""
+    weights = 1 / labels.bincount()[labels].double().cpu().numpy()
+    return weights / weights.sum()
+
+
+def centred_scores(scores: Tensor) -> tuple[Tensor, float]:
+    """Each row less its mean, and the root mean square of that."""
+    centred = (scores - scores.mean(1, keepdim=True)).double().cpu()
+    return centred, float(centred.square().mean().sqrt()) or 1.0
+
+
+def fit_sharpness(scores: Tensor, labels: Tensor) -> float:
+    """The factor on `scores [n,ways]` that makes `labels` likeliest.
+
+    As in Platt's method, a label is not wholly trusted, so that a few scores, all right, give no certainty.
+    """
+    centred, spread = centred_scores(scores)
+    weights, ways = class_weights(labels), scores.shape[1]
+    doubt = DOUBT / (1 / (weights**2).sum() + 2 * DOUBT) * ways / (ways - 1)
+
+    def loss(log_factor: float) -> float:
+        logits = centred * (math.exp(log_factor) / spread)
+        return weights @ F.cross_entropy(logits, labels.cpu(), reduction="none", label_smoothing=doubt).numpy()
+
+    best = optimize.minimize_scalar(loss, bounds=(math.log(FLATTEST), math.log(SHARPEST)), method="bounded")
+    return math.exp(best.x) / spread
+
+
+def guess_sharpness(scores: Tensor, labels: Tensor, wanted_lead: float) -> float:
+    """The factor under which the very images that were fitted lead the other classes by `wanted_lead`, in logits."""
+    ways = scores.shape[1]
+    lead = float((scores.gather(1, labels[:, None]) - scores).double().mean()) * ways / (ways - 1)
+    return wanted_lead / lead if lead > 0 else 1.0
+
+
+def one_shot_lead(vectors: Tensor) -> float:
+    """The lead that suits a support of one image a class, from those images' `vectors [ways,D]`.
+
+    Nothing can be held out, but a network keeps apart the things that it can tell apart: the mean of 1 - correlation
+    is 0.9 among flowers, and 0.1 among chest X-rays. The constants were fitted on five sets and two networks, and
+    rounded towards doubt.
+    """
+    spread = float(torch.pdist(standardise(vectors)).square().mean()) / 2
+    return max(1.0, 22 * min(spread, 1.0) ** 1.65 * (len(vectors) / 5) ** 0.3)
+
+
+def distances(vectors: Tensor, support: Tensor) -> Tensor:
+    """[Q,S]: (1 - cosine) / cosine, which has room to grow where unrelated images are all but orthogonal."""
+    vectors, support = F.normalize(vectors), F.normalize(support)
+    vectors, support = vectors - support.mean(0), support - support.mean(0)  # or the expanded square would cancel
+    gaps = squared_distances(vectors, support) / 2
+    return gaps / (1 - gaps).clamp(min=LEAST_COSINE)
+
+
+def distances_between_examples(vectors: Tensor, support: Support) -> Tensor:
+    """[n,n], from the support's `vectors`: how far each example, if held out, is from the nearest image of another."""
+    rows = support.examples.rows
+    to_images = distances(vectors[rows], vectors)
+    between = to_images.new_full((len(rows), len(rows)), torch.inf)
+    return between.scatter_reduce_(1, support.groups.expand_as(to_images), to_images, "amin").fill_diagonal_(torch.inf)
+
+
+def fit_reach(between: Tensor, labels: Tensor, seed: int) -> list[float]:
+    """For each class, the distance that a new image of it seldom passes, from `distances_between_examples`.
+
+    The more images a class has, the nearer the nearest is. So each size of class gets its limit from supports that are
+    thinned to that size, and from the classes there that have at least half as many.
+    """
+    counts, by_size = labels.bincount(), {}
+    # An image that is held out of a pair faces one of its class, as a new image does in a class of one.
+    fewest = min(2, int(counts.max()))
+    sizes = counts.clamp(min=fewest).tolist()
+    for size in set(sizes):
+        draws = 1 if size == counts.max() else math.ceil(ENOUGH_DISTANCES / int(counts.clamp(max=size).sum()))
+        limits = []
+        for rows in thinned(labels, size, min(draws, THINNINGS), seed):
+            comparable = rows[counts[labels[rows]] >= max(fewest, size / 2)]
+            limits.append(_prediction_limit(between[comparable[:, None], rows].amin(1)))
+        by_size[size] = statistics.geometric_mean(limits)
+    return [by_size[size] for size in sizes]
+
+
+def _prediction_limit(nearest: Tensor) -> float:
+    """Of a log-normal sample."""
+    # A few very close pairs, such as two views of open water, would inflate the deviation.
+    nearest = nearest[nearest >= nearest.median() / 4]
+    logs, count = nearest.double().clamp(min=1e-12).log(), len(nearest)
+    deviations = stats.t.ppf(1 - FALSE_ALARMS, max(count - 1, 4)) * math.sqrt(1 + 1 / count)
+    return math.exp(float(logs.mean()) + deviations * max(float(logs.std()), LEAST_SPREAD))

@@ -1,0 +1,261 @@
+"""`fit`: a classifier from a few labelled images a class, as a scikit-learn estimator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from fsl_fast import backbones, heads
+from fsl_fast.adapt import NONE
+from fsl_fast.classifier import fitting
+from fsl_fast.classifier.file import Classifier, Estimate, Label, kept_features, read_classifier, save_classifier
+from fsl_fast.common.devices import choose_device
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.files import PathLike
+from fsl_fast.common.options import checked
+from fsl_fast.common.outputs import output_file
+from fsl_fast.data import ImageSet, open_images, parse_views
+from fsl_fast.data.image_set import Packed, gather
+from fsl_fast.evaluation import scoring
+from fsl_fast.features.embedding import batch_size, embed
+from fsl_fast.images.finding import images_under
+from fsl_fast.images.reading import check_bit_depth
+from fsl_fast.images.sources import is_path, list_sources
+from fsl_fast.model import Model
+from fsl_fast.ops import Episodes
+from fsl_fast.runtime.predictor import Judged, Predictions, Predictor
+from fsl_fast.store.checkpoints import load_model, model_files
+
+DEFAULT_MODEL = "timm/vit_small_patch14_dinov2.lvd142m"
+DEFAULT_HEAD = "mix-ridge"
+WITHOUT_THE_HUB = (
+    "copy ~/.cache/huggingface from a machine that has used the model, and set HF_HUB_OFFLINE=1",
+    "set HF_ENDPOINT to a mirror of huggingface.co",
+    "pass --model RUN, a run of `fsl-fast train` or a checkpoint of `fsl-fast import-weights`",
+    "fit on another machine: the classifier's file needs no connection",
+)
+
+
+class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
+    """Images are paths, PIL images, arrays or tensors. The options are those of `fsl-fast fit`.
+
+    `model` is timm/NAME, a run folder or a checkpoint. `adapter`, as in "finetune", changes the backbone first, on
+    augmented `views` if any are named; the estimate then repeats that for each of `folds`, and 0 does without one.
+    With `transductive`, the images of one call inform each other's labels. `balanced` declares that they hold
+    about as many of each class, which some heads assume.
+    """
+
+    def __init__(
+        self,
+        model: PathLike = DEFAULT_MODEL,
+        *,
+        head: str = DEFAULT_HEAD,
+        image_size: int | None = None,
+        adapter: str | None = None,
+        views: str | None = None,
+        folds: int = 5,
+        transductive: bool = False,
+        balanced: bool = False,
+        bit_depth: int | None = None,
+        skip_unreadable: bool = False,
+        seed: int = 0,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.model = model
+        self.head = head
+        self.image_size = image_size
+        self.adapter = adapter
+        self.views = views
+        self.folds = folds
+        self.transductive = transductive
+        self.balanced = balanced
+        self.bit_depth = bit_depth
+        self.skip_unreadable = skip_unreadable
+        self.seed = seed
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """From images and their labels `y`; or, without `y`, from a folder of class folders or a path,label table."""
+        settings, device = self._settings(), choose_device(self.device)
+        views = scoring.PLAIN if self.views in (None, NONE) else parse_views(str(self.views))
+        images, names = self._open(X, y)
+        if len(images.classes) < 2:
+            raise InputError(f"A classifier needs two classes or more, and {images.name} has only '{names[0]}'.")
+        model = _load_model(self.model, settings["image_size"], device)
+        head, adapter = model.choose_head(self.head), model.choose_adapter(self.adapter or NONE)
+        if adapter and adapter.transductive:
+            raise InputError(f"'{self.adapter}' needs the queries, which a fit does not have: use --adapter finetune.")
+        if not adapter and views != scoring.PLAIN:
+            raise InputError("--views are the images that an adapter learns from: add --adapter finetune.")
+        scoring.check(model, head, adapter, len(images.classes))
+        model = replace(model, head=head, adapter=None)
+        if adapter:
+            return self._adopt(fitting.fit_adapted(model, adapter, views, images, names, settings))
+        features, spectra = fitting.embed_support(model, images, range(len(images)), cached=True)
+        support = fitting.arrange(names, images.paths, images.digests, features, spectra)
+        return self._adopt(fitting.fit_head(model, support, settings))
+
+    def add(self, X: Any, y: Any = None) -> Self:
+        """Further images, of old classes or new, given as to `fit`. The old ones are neither read nor embedded."""
+        check_is_fitted(self)
+        images, names = self._open(X, y)
+        if all(isinstance(name, str) and name.removeprefix("-").isdecimal() for name in self.classes_):
+            spelled = {int(name): str(name) for name in self.classes_}  # folders that are named by numbers
+            names = [spelled.get(name, str(name)) if type(name) is int else name for name in names]
+        return self._adopt(fitting.extend(self.classifier_, images, names))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the images that get their label `y`. Numbers match the classes of folders named by numbers."""
+        predicted, labels = self.predict(X).tolist(), _labels(y)
+        if not labels or len(predicted) != len(labels):
+            raise InputError(f"Each image needs one label, but there are {len(predicted)} and {len(labels)}.")
+        if isinstance(predicted[0], str) != isinstance(labels[0], str):
+            try:
+                predicted, labels = [*map(float, predicted)], [*map(float, labels)]
+            except ValueError:
+                raise InputError(
+                    f"The labels, such as {labels[0]!r}, are not those of the classes, such as {predicted[0]!r}."
+                ) from None
+        return float(np.average(np.array(predicted) == np.array(labels), weights=sample_weight))
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        check_is_fitted(self)
+        inputs: list[PathLike] = [*model_files(self.model), *self.classifier_.support.paths]
+        save_classifier(output_file(path, overwrite, inputs), self.classifier_)
+
+    @classmethod
+    def load(cls, path: PathLike, *, device: str | torch.device | None = None) -> Self:
+        classifier = read_classifier(Path(path).expanduser(), choose_device(device))
+        return cls(**classifier.settings, device=device)._adopt(classifier)
+
+    @property
+    def estimate_(self) -> Estimate | None:
+        """None where no image could be held out."""
+        return self.classifier_.estimate
+
+    def assess(self, X: Any) -> Predictions:
+        check_is_fitted(self)
+        return super().assess(X)
+
+    def prepare(self, image: Image.Image) -> np.ndarray:
+        return self.classifier_.model.preprocessing.pixels(image)
+
+    @torch.no_grad()
+    def judge(self, images: Iterator[np.ndarray]) -> Iterator[Judged]:
+        decision = fitting.Decision(self.classifier_)
+        head, examples = self.classifier_.model.head, self.classifier_.support.examples
+        if self.transductive:
+            head = _transductive_form(head, self.balanced)
+        batches = self._embed(images)
+        if not self.transductive:
+            outcomes = map(decision, batches)
+        elif queries := [torch.cat(feature) for feature in zip(*batches, strict=True)]:
+            bank = [torch.cat(pair) for pair in zip(examples.features, queries, strict=True)][: len(head.needs)]
+            known, unknown = torch.arange(len(bank[0]))[None].tensor_split([len(examples.labels)], 1)
+            episode = Episodes(known, examples.labels[None].cpu(), unknown, len(self.classes_))
+            outcomes = map(decision.weigh, head(bank, episode.to(bank[0].device)), [queries])
+        else:
+            return
+        for probabilities, novelty in outcomes:
+            yield probabilities.cpu().numpy(), novelty.cpu().numpy()
+
+    def _embed(self, images: Iterator[np.ndarray]) -> Iterator[list[Tensor]]:
+        model = self.classifier_.model
+        needs, count = kept_features(model.head), batch_size(model.preprocessing.size, model.backbone.device)
+        while some := list(islice(images, count)):
+            pixels = torch.from_numpy(np.stack(some)).permute(0, 3, 1, 2)
+            yield embed(self._frozen, pixels, model.preprocessing, [needs])[needs]
+
+    def _adopt(self, classifier: Classifier) -> Self:
+        self.classifier_, self.classes_ = classifier, np.array(classifier.support.classes)
+        self._frozen = backbones.freeze(classifier.model.backbone)
+        return self
+
+    def _settings(self) -> dict[str, Any]:
+        """The options that decide a fit, as JSON holds them."""
+        folds = checked("folds", self.folds, int)
+        if folds == 1:
+            raise InputError("--folds must be 2 or more, or 0 for no estimate.")
+        numbers = {name: checked(name, getattr(self, name), int | None) for name in ("image_size", "bit_depth")}
+        words = {"model": str(self.model), "head": self.head, "adapter": self.adapter, "views": self.views}
+        return {**words, **numbers, "folds": folds, "seed": checked("seed", self.seed, int) % 2**63}
+
+    def _open(self, X: Any, y: Any) -> tuple[ImageSet, list[Label]]:
+        """The distinct images, and the label of each."""
+        if y is None:
+            if not is_path(X):
+                raise InputError("Without labels y, X must be a folder of class folders, or a path,label table.")
+            # Absolute, so that `export` finds the images from any folder.
+            path = os.path.abspath(Path(X).expanduser())  # noqa: PTH100 (resolving links would rename the set)
+            images = open_images(path, bit_depth=self.bit_depth, skip_unreadable=self.skip_unreadable)
+            return images, [entry.label for entry in images.entries]
+        sources, labels = list_sources(X), _labels(y)
+        if not sources or len(sources) != len(labels):
+            raise InputError(f"Each image needs one label, but there are {len(sources)} and {len(labels)}.")
+        members: dict[str, list[str | Packed]] = {str(label): [] for label in labels}
+        peaks = []
+        for source, label in zip(sources, labels, strict=True):
+            if source.held is None:
+                members[str(label)].append(str(Path(source.name).absolute()))
+            else:
+                image, peak = source.read(self.bit_depth)
+                members[str(label)].append(Packed(source.name, np.asarray(image)))
+                peaks.append(peak)
+        check_bit_depth(peaks, self.bit_depth)
+        images = gather("X", members, self.bit_depth, self.skip_unreadable)
+        by_text = {str(label): label for label in labels}
+        return images, [by_text[entry.label] for entry in images.entries]
+
+
+def _transductive_form(head: heads.Head, balanced: bool) -> heads.Head:
+    if head.name in heads.TRANSDUCTIVE_FORMS:
+        head = heads.create(heads.TRANSDUCTIVE_FORMS[head.name], **head.options)
+    if not head.transductive:
+        raise InputError(f"'{head.name}' scores each image alone: drop --transductive, or fit with --head mix-ridge.")
+    if (head.assumes_balance or head.needs_every_class) and not balanced:
+        raise InputError(
+            f"'{head.name}' assumes that the images hold about as many of each class, and mislabels many if they do "
+            "not. Add --balanced if they do. Otherwise drop --transductive, or fit with --head mix-ridge."
+        )
+    return head
+
+
+def _load_model(source: PathLike, image_size: int | None, device: torch.device) -> Model:
+    try:
+        return load_model(source, image_size, device)
+    except InputError as error:
+        # A wrong name has no cause; a failed download has the hub's error.
+        if str(source).startswith(backbones.TIMM) and error.__cause__:
+            raise InputError(f"{error}\nWithout a connection, do one of these:{listing(WITHOUT_THE_HUB)}") from error
+        raise
+
+
+def _labels(y: Any) -> list[Label]:
+    given = np.atleast_1d(np.asarray(y.cpu() if isinstance(y, Tensor) else y, dtype=object)).tolist()
+    kinds = (str,) if any(isinstance(label, str) for label in given) else (int, float, np.number, np.bool_, Tensor)
+    if strays := [repr(label) for label in given if not isinstance(label, kinds) or label != label]:
+        raise InputError(f"Labels must be all names or all numbers, with none missing. These are not:{listing(strays)}")
+    return np.array(given).tolist()
+
+
+def fit(images: PathLike, out: PathLike, *, overwrite: bool = False, **options: Any) -> FewShotClassifier:
+    """Fit on a folder of class folders, or a path,label table, and save. The options are `FewShotClassifier`'s."""
+    if Path(out).suffix.lower() == ".onnx":
+        raise InputError(f"`fit` writes a .safetensors file, and `export` makes {out} of that: choose another --out.")
+    source = Path(images).expanduser()
+    inputs = images_under(source) if source.is_dir() else [str(source)]
+    output_file(out, overwrite, [*inputs, *model_files(options.get("model", DEFAULT_MODEL))])
+    classifier = FewShotClassifier(**options).fit(images)
+    classifier.save(out, overwrite=overwrite)
+    return classifier

@@ -1,0 +1,199 @@
+"""A fitted classifier, and its file: the network, what the head kept, and the support's features, but no pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from fsl_fast import __version__, backbones, heads
+from fsl_fast.adapt.base import Classified
+from fsl_fast.backbones import VECTOR, Feature
+from fsl_fast.common.errors import InputError
+from fsl_fast.heads.base import Fitted
+from fsl_fast.images import Preprocessing
+from fsl_fast.model import Model, fill
+from fsl_fast.store import tensor_file
+
+KIND = "classifier"
+Label = str | int | float | bool
+
+
+def kept_features(head: heads.Head) -> tuple[Feature, ...]:
+    """The head's features, and then the vector if they lack it, since novelty is measured on that."""
+    return head.needs if VECTOR in head.needs else (*head.needs, VECTOR)
+
+
+class Examples(NamedTuple):
+    """What a head learns from, and what is held out of it: a row for each image, or each group of near-copies."""
+
+    features: list[Tensor]  # of a group, the mean
+    originals: list[Tensor]  # of the image that stands for the group when it is held out
+    labels: Tensor
+    rows: Tensor  # that image's place in the support
+
+
+@dataclass(frozen=True)
+class Support:
+    """Distinct images, class by class, in an order that their pixels decide, and not their names or their classes'."""
+
+    classes: list[Label]  # sorted
+    labels: Tensor  # [S]: places in `classes`
+    paths: list[str]
+    digests: list[str]  # of the decoded pixels
+    features: list[Tensor]  # one for each of `kept_features`
+    spectra: Tensor  # [S,D], by which near-copies are known; format 1 has none, and D is then 0
+    groups: Tensor  # [S]: near-copies share a number, counted up in order of appearance
+
+    @cached_property
+    def examples(self) -> Examples:
+        sizes = self.groups.bincount()
+        rows = self.groups.argsort(stable=True)[sizes.cumsum(0) - sizes]
+        if len(rows) == len(self.groups):
+            return Examples(self.features, self.features, self.labels, rows)
+        means = [
+            x.new_zeros(len(rows), *x.shape[1:]).index_add_(0, self.groups, x) / sizes.view(-1, *[1] * (x.ndim - 1))
+            for x in self.features
+        ]
+        return Examples(means, [x[rows] for x in self.features], self.labels[rows], rows)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """probabilities = softmax(sharpness * (scores - offsets)), and novelty is the least distance / reach."""
+
+    sharpness: float
+    offsets: list[float]  # what each class's score owes to its number of images
+    reach: list[float]  # of each class's images; a small class must reach further to cover as much
+    held_out: bool  # whether held-out scores set the sharpness; otherwise it is a guess
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A support image that, when held out, makes another label likelier than its own, although few labels are wrong."""
+
+    path: str
+    label: Label
+    predicted: Label
+    probability: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`accuracy` is the mean over the classes that have an image to spare, from 0 to 1, with its 95% interval."""
+
+    accuracy: float
+    low: float
+    high: float
+    method: str
+    confusion: list[list[int]]  # [true class][predicted class]
+    suspects: list[Suspect]
+
+
+@dataclass(frozen=True)
+class Classifier:
+    model: Model  # its backbone is already adapted, so it has no adapter
+    support: Support
+    fitted: Fitted
+    calibration: Calibration
+    estimate: Estimate | None
+    settings: dict[str, Any]  # the options of the fit
+
+    @property
+    def adapted(self) -> bool:
+        return self.settings["adapter"] not in (None, "none")
+
+
+def is_classifier(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("kind") == KIND
+    except (SafetensorError, OSError):
+        return False
+
+
+def _described(features: Sequence[Feature]) -> list[dict[str, Any]]:
+    """Without defaults, so that a field that a later release adds changes nothing."""
+    plain = asdict(Feature("vector"))
+    return [
+        {"type": type(one).__name__, **{key: value for key, value in asdict(one).items() if value != plain.get(key)}}
+        for one in features
+    ]
+
+
+def save_classifier(path: Path, classifier: Classifier) -> None:
+    model, support, estimate = classifier.model, classifier.support, classifier.estimate
+    tuned = model.backbone if isinstance(model.backbone, Classified) else None
+    body = tuned.body if tuned else model.backbone
+    description = {
+        "version": __version__,
+        "backbone": body.describe(),
+        "head": model.head.describe(),
+        "preprocessing": asdict(model.preprocessing),
+        "features": _described(kept_features(model.head)),
+        "support": {"classes": support.classes, "paths": support.paths, "digests": support.digests},
+        "calibration": asdict(classifier.calibration),
+        "estimate": estimate and asdict(estimate),
+        "settings": classifier.settings,
+    }
+    tensors = {
+        **nn.ModuleDict({"backbone": body, "head": model.head}).state_dict(),
+        **({"tuned.weight": tuned.weight, "tuned.bias": tuned.bias} if tuned else {}),
+        **{f"fitted.{name}": tensor for name, tensor in classifier.fitted.items()},
+        **{f"support.{place}": tensor for place, tensor in enumerate(support.features)},
+        "support.labels": support.labels,
+        "support.spectra": support.spectra,
+        "support.groups": support.groups,
+    }
+    tensor_file.write(path, KIND, description, tensors)
+
+
+def read_classifier(path: Path, device: torch.device) -> Classifier:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Pass the classifier that `fsl-fast fit` wrote.")
+    description, tensors = tensor_file.read(path, KIND)
+    try:
+        return _restore(path, description, {name: tensor.to(device) for name, tensor in tensors.items()}, device)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}): fit it again.") from error
+
+
+def _restore(path: Path, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> Classifier:
+    backbone = backbones.create(description["backbone"]["name"], pretrained=False, **description["backbone"]["options"])
+    name, options = description["head"]["name"], description["head"]["options"]
+    head = heads.create(name, **{**getattr(heads.HEADS.get(name), "former_defaults", {}), **options})
+    for role, part in ("backbone", backbone), ("head", head):
+        fill(part.to(device), tensor_file.section(tensors, role), f"{path} is damaged")
+    if tuned := tensor_file.section(tensors, "tuned"):
+        backbone = Classified(backbone, **tuned)
+    if description["features"] != _described(kept_features(head)):
+        raise InputError(
+            f"{path} holds other features than '{head.name}' reads here: use fsl_fast {description['version']}."
+        )
+    features = [tensors[f"support.{place}"] for place in range(len(description["features"]))]
+    if not isinstance(description["calibration"]["reach"], list):
+        _migrate_format_1(description, tensors)
+    by_image: dict[str, Any] = {name: tensors[f"support.{name}"] for name in ("labels", "spectra", "groups")}
+    estimate = description["estimate"]
+    return Classifier(
+        Model(backbone.eval(), Preprocessing(**description["preprocessing"]), head),
+        Support(**description["support"], **by_image, features=features),
+        tensor_file.section(tensors, "fitted"),
+        Calibration(**description["calibration"]),
+        estimate and Estimate(**{**estimate, "suspects": [Suspect(**one) for one in estimate["suspects"]]}),
+        description["settings"],
+    )
+
+
+def _migrate_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """It has one reach for all classes, and its head was fitted on each image as an example of its own."""
+    calibration, labels = description["calibration"], tensors["support.labels"]
+    calibration["reach"] = [calibration["reach"]] * len(description["support"]["classes"])
+    tensors["support.spectra"] = torch.zeros(len(labels), 0, device=labels.device)
+    tensors["support.groups"] = torch.arange(len(labels), device=labels.device)

@@ -1,0 +1,257 @@
+"""Labelled images -> a classifier, with its calibration and its estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsl_fast import backbones
+from fsl_fast.adapt import Adapter, Lesson
+from fsl_fast.adapt.base import Classified
+from fsl_fast.backbones import LOGITS, VECTOR
+from fsl_fast.classifier import calibration
+from fsl_fast.classifier.estimate import estimate
+from fsl_fast.classifier.file import Calibration, Classifier, Examples, Label, Support, kept_features
+from fsl_fast.classifier.held_out import HeldOut, deal, hold_out, hold_out_evenly, score_folds
+from fsl_fast.classifier.near_copies import SPECTRUM, WithSpectrum, class_sizes, group_near_copies
+from fsl_fast.classifier.size_offsets import size_offsets
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.progress import bar, note
+from fsl_fast.data import ImageSet, load_pixels, make_views, normalise
+from fsl_fast.data.names import refuse_near_names
+from fsl_fast.features.embedding import Needs, embed, filled_banks
+from fsl_fast.heads.base import Features, Head
+from fsl_fast.heads.meta_linear import order_of_appearance
+from fsl_fast.model import Model
+
+
+class Decision(nn.Module):
+    """Features -> probabilities and novelty, for `predict` and for the ONNX graph alike."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.head, self.fitted, self.calibration = classifier.model.head, classifier.fitted, classifier.calibration
+        self.known = vectors_of(self.head, classifier.support.features)
+        self.offsets = self.known.new_tensor(self.calibration.offsets)
+        self.reach = self.known.new_tensor(self.calibration.reach)[classifier.support.labels]
+
+    def forward(self, features: Features) -> tuple[Tensor, Tensor]:
+        return self.weigh(self.head.score(self.fitted, features[: len(self.head.needs)]), features)
+
+    def weigh(self, scores: Tensor, features: Features) -> tuple[Tensor, Tensor]:
+        novelty = (calibration.distances(vectors_of(self.head, features), self.known) / self.reach).amin(1)
+        return (self.calibration.sharpness * (scores - self.offsets)).softmax(1), novelty
+
+
+def vectors_of(head: Head, features: Features) -> Tensor:
+    return features[kept_features(head).index(VECTOR)]
+
+
+def embed_support(model: Model, images: ImageSet, indices: Sequence[int], cached: bool) -> tuple[list[Tensor], Tensor]:
+    """The images' `kept_features`, and their spectra."""
+    wanted, both = [kept_features(model.head), (SPECTRUM,)], replace(model, backbone=WithSpectrum(model.backbone))
+    found = []
+    with filled_banks(both, images, indices, wanted, images.name, cached) as banks:
+        for bank in banks.values():
+            rows = [bank.rows[images.digests[index]] for index in indices]
+            found += [x[rows].to(model.backbone.device) for x in bank.features()]
+    return found[:-1], found[-1]
+
+
+def support_order(names: Sequence[Label], digests: Sequence[str]) -> list[int]:
+    """Class by class. All that is random follows this order, so the classes' names must have no part in it."""
+    firsts: dict[Label, str] = {}
+    for name, digest in zip(names, digests, strict=True):
+        firsts[name] = min(digest, firsts.get(name, digest))
+    return sorted(range(len(names)), key=lambda row: (firsts[names[row]], digests[row]))
+
+
+def arrange(
+    names: Sequence[Label], paths: Sequence[str], digests: Sequence[str], features: Features, spectra: Tensor
+) -> Support:
+    """A support, from each image's label, path, digest, features and spectrum, in any order."""
+    _check_finite(features)
+    order, classes = support_order(names, digests), sorted(set(names))
+    places = {name: place for place, name in enumerate(classes)}
+    labels = torch.tensor([places[names[row]] for row in order], device=features[0].device)
+    features, spectra = [x[order] for x in features], spectra[order]
+    groups = group_near_copies(labels, features, spectra)
+    return Support(classes, labels, [paths[r] for r in order], [digests[r] for r in order], features, spectra, groups)
+
+
+@torch.no_grad()
+def fit_head(model: Model, support: Support, settings: dict[str, Any]) -> Classifier:
+    """On features from a backbone that has not seen these labels."""
+    head, examples, seed = model.head, support.examples, settings["seed"]
+    held, offsets = _held_out_with_offsets(head, examples, seed)
+    between = calibration.distances_between_examples(vectors_of(head, support.features), support)
+    return _calibrated(model, support, settings, held, between, offsets, hold_out_evenly(head, examples, seed))
+
+
+@torch.no_grad()
+def fit_adapted(
+    model: Model,
+    adapter: Adapter,
+    views: Sequence[str],
+    images: ImageSet,
+    names: Sequence[Label],
+    settings: dict[str, Any],
+) -> Classifier:
+    """The backbone is adapted once more for each fold, since it would otherwise know the held-out labels."""
+    head, preprocessing, device, seed = model.head, model.preprocessing, model.backbone.device, settings["seed"]
+    order = support_order(names, images.digests)  # an image's views are drawn by its place in the set
+    images, names = replace(images, entries=tuple(images.entries[row] for row in order)), [names[row] for row in order]
+    pixels = load_pixels(images, range(len(images)), preprocessing).to(device)
+    augmented = make_views(images, range(len(images)), views, preprocessing, seed).transpose(0, 1).to(device)
+
+    def features_of(backbone: backbones.Backbone, needs: Needs) -> list[Tensor]:
+        return embed(backbones.freeze(backbone), pixels, preprocessing, [needs])[needs]
+
+    unadapted = tuple(feature for feature in kept_features(head) if feature != LOGITS)
+    *features, spectra = features_of(WithSpectrum(model.backbone), (*unadapted, SPECTRUM))
+    before = arrange(names, images.paths, images.digests, features, spectra)
+
+    def adapt_without(fold: Tensor) -> tuple[backbones.Backbone, Support]:
+        rows = _evened(torch.isin(before.groups, fold, invert=True).nonzero()[:, 0], before.labels)
+        seen = normalise(augmented[rows].transpose(0, 1).flatten(0, 1), preprocessing)
+        # Training magnifies even the rounding of a sum over the classes, so they are numbered without their names.
+        places = order_of_appearance(before.labels, len(before.classes))
+        adapted = adapter(
+            model.backbone, Lesson(seen, places[before.labels[rows]].repeat(len(views)), len(places), seed)
+        )
+        if isinstance(adapted, Classified):
+            adapted = Classified(adapted.body, adapted.weight[places], adapted.bias[places]).eval()
+        features = features_of(adapted, kept_features(head))
+        _check_finite(features)
+        return adapted, replace(before, features=features)
+
+    def distances_in(support: Support) -> Tensor:
+        return calibration.distances_between_examples(vectors_of(head, support.features), support)
+
+    folds, scores = deal(before.examples.labels, settings["folds"]), []
+    if folds:
+        note(f"The estimate needs {len(folds)} more runs of '{adapter.name}'. --folds 0 does without it.")
+    with bar(f"{images.name}: {adapter.name}", len(folds) + 1) as advance:
+        adapted, support = adapt_without(before.groups[:0])
+        between = distances_in(support)
+        # The network knows these labels. That serves here, since the thinned and the whole support share the network.
+        offsets = _held_out_with_offsets(head, support.examples, seed)[1]
+        advance()
+        for fold in folds:
+            without = adapt_without(fold)[1]
+            scores.append(score_folds(head, without.examples, [fold], seed) - offsets)
+            between[fold] = distances_in(without)[fold]
+            advance()
+    held = HeldOut(torch.cat(folds), torch.cat(scores), f"{len(folds)}-fold, adapted anew") if folds else None
+    return _calibrated(replace(model, backbone=adapted), support, settings, held, between, offsets, adapted=True)
+
+
+@torch.no_grad()
+def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classifier:
+    """With further images, of which only those that are new are embedded. The backbone stays as it is."""
+    model, known = old.model, old.support
+    if LOGITS in model.head.needs:
+        raise InputError(f"The head '{model.head.name}' is part of the adapted network: fit again on all the images.")
+    before = [known.classes[label] for label in known.labels.tolist()]
+    _check_new_labels(dict(zip(known.digests, before, strict=True)), images, names)
+    old_digests = set(known.digests)
+    new = [row for row, digest in enumerate(images.digests) if digest not in old_digests]
+    if len(new) < len(images):
+        note(f"{images.name}: {len(images) - len(new)} images are in the classifier already.")
+    if not new:
+        return old
+    model.head.check([x.shape[1:] for x in known.features], len({*before, *(names[row] for row in new)}))
+    features, spectra = embed_support(model, images, new, cached=not old.adapted)
+    support = arrange(
+        before + [names[row] for row in new],
+        known.paths + [images.paths[row] for row in new],
+        known.digests + [images.digests[row] for row in new],
+        [torch.cat(pair) for pair in zip(known.features, features, strict=True)],
+        torch.cat([F.pad(known.spectra, (0, spectra.shape[1] - known.spectra.shape[1])), spectra]),
+    )
+    if not old.adapted:
+        return fit_head(model, support, old.settings)
+    # The backbone knows the old labels, so no image can be held out of it any more.
+    old_reach = dict(zip(known.classes, old.calibration.reach, strict=True))
+    reach = [old_reach.get(name, max(old.calibration.reach)) for name in support.classes]
+    kept = replace(old.calibration, offsets=[0.0] * len(support.classes), reach=reach, held_out=False)
+    return Classifier(model, support, _fit(model.head, support, old.settings), kept, None, old.settings)
+
+
+def _held_out_with_offsets(head: Head, examples: Examples, seed: int) -> tuple[HeldOut | None, Tensor]:
+    """Held-out scores, less what they owe to the classes' sizes, and the offsets [ways] that take that off new ones."""
+    if (held := hold_out(head, examples, seed)) is None:
+        return None, torch.zeros(len(examples.labels), device=examples.labels.device)
+    offsets, others = size_offsets(head, examples, held, seed)
+    return held._replace(scores=held.scores - others), offsets
+
+
+def _check_new_labels(known: dict[str, Label], images: ImageSet, names: Sequence[Label]) -> None:
+    """`known` has the label of each of the classifier's images, by its digest."""
+    classes = set(known.values())
+    if len({isinstance(name, str) for name in (*classes, *names)}) > 1:
+        raise InputError(
+            f"The new labels, such as {names[0]!r}, are not of the type of the old, such as {min(classes)!r}."
+        )
+    for name in set(names) - classes:  # one by one, since the old classes may be near each other already
+        for old_name in classes:
+            refuse_near_names([old_name, name], "The classifier, with these images,")
+    clashes = [
+        f"{path} is {known[digest]}, and not {name}"
+        for path, digest, name in zip(images.paths, images.digests, names, strict=True)
+        if known.get(digest, name) != name
+    ]
+    if clashes:
+        raise InputError(
+            "The classifier has these images under other labels. Leave them out, or fit again on the corrected "
+            f"images:{listing(clashes)}"
+        )
+
+
+def _evened(rows: Tensor, labels: Tensor) -> Tensor:
+    """The rows, with those of smaller classes repeated until every class has as many as the largest."""
+    counts = class_sizes(labels[rows])
+    return torch.cat([members[torch.arange(max(counts)) % len(members)] for members in rows.split(counts)])
+
+
+def _check_finite(features: Features) -> None:
+    if not all(x.isfinite().all() for x in features):
+        raise InputError(
+            "The network's features are not finite. If an adapter diverged, lower its rate, "
+            "as in --adapter finetune:lr=0.001."
+        )
+
+
+def _fit(head: Head, support: Support, settings: dict[str, Any]) -> dict[str, Tensor]:
+    examples = support.examples
+    return head.fit(examples.features[: len(head.needs)], examples.labels, len(support.classes), settings["seed"])
+
+
+def _calibrated(
+    model: Model,
+    support: Support,
+    settings: dict[str, Any],
+    held: HeldOut | None,
+    between: Tensor,
+    offsets: Tensor,
+    even: HeldOut | None = None,
+    adapted: bool = False,
+) -> Classifier:
+    head, examples, fitted, summary = model.head, support.examples, _fit(model.head, support, settings), None
+    if held:
+        sharpness = calibration.fit_sharpness((even or held).scores, examples.labels[(even or held).rows])
+        summary = estimate(support, held.rows, sharpness * held.scores, held.method)
+    else:
+        own_scores = head.score(fitted, examples.features[: len(head.needs)])
+        vectors = vectors_of(head, examples.originals)
+        lead = calibration.ADAPTED_LEAD if adapted else calibration.one_shot_lead(vectors)
+        sharpness = calibration.guess_sharpness(own_scores, examples.labels, lead)
+    reach = calibration.fit_reach(between, examples.labels, settings["seed"])
+    return Classifier(
+        model, support, fitted, Calibration(sharpness, offsets.tolist(), reach, held is not None), summary, settings
+    )

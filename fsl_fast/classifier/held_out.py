@@ -1,0 +1,89 @@
+"""Scores for support images from a head that was fitted without them, and without their near-copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsl_fast.classifier.file import Examples
+from fsl_fast.classifier.near_copies import class_sizes
+from fsl_fast.heads.base import Features, Head
+from fsl_fast.ops import Episodes
+
+MOST_LEFT_OUT_SINGLY = 256  # beyond that, a fit for each image costs more than embedding it did
+FOLDS_BEYOND = 20
+THINNINGS = 24
+
+
+class HeldOut(NamedTuple):
+    rows: Tensor  # [n] of the examples
+    scores: Tensor  # [n,ways]
+    method: str
+
+
+def deal(labels: Tensor, folds: int) -> list[Tensor]:
+    """Rows, dealt round so that no fold takes a whole class. A class's only example is in no fold."""
+    spare = (labels.bincount()[labels] > 1).nonzero()[:, 0]
+    return [spare[first::folds] for first in range(min(folds, len(spare)))]
+
+
+def all_but(rows: Tensor, count: int) -> Tensor:
+    every = torch.arange(count, device=rows.device)
+    return every[~torch.isin(every, rows)]
+
+
+def thinned(labels: Tensor, most: int, draws: int, seed: int) -> Tensor:
+    """[draws,n]: the rows of random supports that have at most `most` of each class."""
+    generator = torch.Generator().manual_seed(seed)
+    members = torch.arange(len(labels), device=labels.device).split(class_sizes(labels))
+    return torch.cat(
+        [rows[torch.rand(draws, len(rows), generator=generator).argsort(1)[:, :most]] for rows in members], 1
+    )
+
+
+def score_supports(head: Head, examples: Examples, support: Tensor, query: Tensor, seed: int) -> Tensor:
+    """[E,Q,ways] from the rows `support [E,S]`, each of `query [E,Q]` on its own, as a fitted classifier scores it."""
+    known, unknown = examples.features[: len(head.needs)], examples.originals[: len(head.needs)]
+    labels, ways = examples.labels[support], int(examples.labels.max()) + 1
+    if head.transductive:
+        scores = [
+            head.score(head.fit([x[rows] for x in known], own, ways, seed), [x[asked] for x in unknown])
+            for rows, own, asked in zip(support, labels, query, strict=True)
+        ]
+        return torch.stack(scores)
+    bank: Features = known
+    if examples.originals is not examples.features:
+        bank, query = [torch.cat(pair) for pair in zip(known, unknown, strict=True)], query + len(examples.labels)
+    return head(bank, Episodes(support, labels, query, ways, torch.full_like(query[:, 0], seed)))
+
+
+def score_folds(head: Head, examples: Examples, folds: Sequence[Tensor], seed: int) -> Tensor:
+    """[n,ways] for the rows of the folds, in their order. Larger folds come first, as `deal` leaves them."""
+    scores = []
+    for size in dict.fromkeys(map(len, folds)):
+        query = torch.stack([fold for fold in folds if len(fold) == size])
+        support = torch.stack([all_but(fold, len(examples.labels)) for fold in query])
+        scores.append(score_supports(head, examples, support, query, seed).flatten(0, 1))
+    return torch.cat(scores)
+
+
+def hold_out(head: Head, examples: Examples, seed: int) -> HeldOut | None:
+    """The head is fitted anew for each fold, so nothing that it chooses has seen the fold's labels."""
+    count = len(examples.labels)
+    singly = count <= MOST_LEFT_OUT_SINGLY
+    if not (folds := deal(examples.labels, count if singly else FOLDS_BEYOND)):
+        return None
+    method = "leave-one-out" if singly else f"{len(folds)}-fold"
+    return HeldOut(torch.cat(folds), score_folds(head, examples, folds, seed), method)
+
+
+def hold_out_evenly(head: Head, examples: Examples, seed: int) -> HeldOut | None:
+    """For classes of one small size, an image of each at a time: a lone image's class is short, and scores too low."""
+    counts = examples.labels.bincount()
+    if not 1 < int(counts.min()) == int(counts.max()) <= FOLDS_BEYOND:
+        return None
+    folds = deal(examples.labels, int(counts.max()))
+    return HeldOut(torch.cat(folds), score_folds(head, examples, folds, seed), f"{len(folds)}-fold")

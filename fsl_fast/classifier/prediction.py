@@ -1,0 +1,131 @@
+"""`predict`: labels for new images. With an ONNX file it imports no torch."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fsl_fast import __version__, runtime
+from fsl_fast.classifier.prediction_table import PrintedTable, SavedTable, Table
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.files import PathLike
+from fsl_fast.common.options import checked
+from fsl_fast.common.outputs import output_file
+from fsl_fast.common.progress import bar, note
+from fsl_fast.images.finding import find_images
+from fsl_fast.images.sources import Source, check_sources
+from fsl_fast.reports.predictions import summary
+from fsl_fast.runtime.predictor import Predictions, Predictor, raise_for_unreadable
+
+
+def predict(
+    file: PathLike,
+    paths: PathLike | Sequence[PathLike],
+    out: PathLike | None = None,
+    *,
+    transductive: bool = False,
+    balanced: bool = False,
+    bit_depth: int | None = None,
+    overwrite: bool = False,
+    device: str | None = None,
+) -> Predictions:
+    """Label the images that `paths` name or hold, with a fitted classifier or its ONNX export, and write a CSV `out`.
+
+    Images that cannot be read are listed in the result's `unreadable`. `bit_depth` defaults to that of the fit.
+    A call with `out` that was stopped goes on where it was. The earlier images then have the table's decimals.
+    """
+    parts: list[Predictions] = []
+    _label(parts.append, None, file, paths, out, transductive, balanced, bit_depth, overwrite, device)
+    return Predictions.joined(parts)
+
+
+def print_predictions(**options: Any) -> None:
+    """`predict` for the command line. It holds no row in memory, and prints the table if there is no `out`."""
+    labelled = unfamiliar = 0
+    unreadable: list[str] = []
+
+    def count(batch: Predictions) -> None:
+        nonlocal labelled, unfamiliar
+        labelled += len(batch.paths)
+        unfamiliar += int(batch.unfamiliar.sum())
+        unreadable.extend(batch.unreadable)
+
+    _label(count, sys.stdout.buffer if options["out"] is None else None, **options)
+    note(summary(labelled, unfamiliar))
+    raise_for_unreadable(unreadable, labelled)
+
+
+def _label(
+    receive: Callable[[Predictions], None],
+    stream: BinaryIO | None,
+    file: PathLike,
+    paths: PathLike | Sequence[PathLike],
+    out: PathLike | None,
+    transductive: bool,
+    balanced: bool,
+    bit_depth: int | None,
+    overwrite: bool,
+    device: str | None,
+) -> None:
+    images = find_images(paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths])
+    saved = None if out is None else output_file(out, overwrite, [file, *images])
+    classifier = _load(Path(file).expanduser(), transductive, balanced, device)
+    if bit_depth is not None:
+        classifier.bit_depth = checked("bit_depth", bit_depth, int)
+    check_sources(map(Source, images), classifier.bit_depth)
+
+    table = PrintedTable(stream) if stream else Table()
+    if saved:
+        key = _key(Path(file).expanduser(), images, [saved.name, transductive, balanced, classifier.bit_depth])
+        # Transductive labels depend on all the images, so the rest cannot be labelled apart.
+        table = SavedTable(saved, key, classifier.classes_, resume=not transductive)
+    try:
+        done = set()
+        for earlier in table.open(images):
+            done.update(earlier.paths)
+            receive(earlier)
+        title = None if stream and stream.isatty() else "Labelling"  # a bar would be drawn over the rows
+        with bar(title, len(images), len(done)) as advance:
+            for batch in classifier.assess_batches([Source(path) for path in images if path not in done], advance):
+                table.add(batch)
+                receive(batch)
+        table.finish()
+    except BaseException:
+        table.abandon(len(images))
+        raise
+
+
+def _key(file: Path, images: Sequence[str], options: list[object]) -> str:
+    """Changes with the classifier, the options, the list of images, and any image's size or time stamp."""
+    with file.open("rb") as opened:
+        digest = hashlib.file_digest(opened, "sha256")
+    digest.update(ascii([__version__, options]).encode())
+    for path in images:
+        with suppress(OSError):  # it is named when it is read
+            status = Path(path).stat()
+            digest.update(ascii([path, status.st_size, status.st_mtime_ns, status.st_ino]).encode())
+    return digest.hexdigest()[:12]
+
+
+def _load(path: Path, transductive: bool, balanced: bool, device: str | None) -> Predictor:
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows the header's length
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Pass a file that `fsl-fast fit` or `export` wrote.") from error
+    if is_safetensors:
+        if find_spec("torch") is None:
+            raise InputError(f"{path} needs torch. Pass the ONNX file that `fsl-fast export` makes of it.")
+        from fsl_fast.classifier.estimator import FewShotClassifier
+
+        return FewShotClassifier.load(path, device=device).set_params(transductive=transductive, balanced=balanced)
+    if transductive or device not in (None, "cpu"):
+        raise InputError(
+            "An ONNX file scores each image alone, on the CPU: pass the .safetensors file that it came from."
+        )
+    return runtime.Classifier(path)

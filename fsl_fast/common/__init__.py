@@ -1,0 +1,1 @@
+"""What every part needs: errors, atomic files, options, progress, signals and devices."""

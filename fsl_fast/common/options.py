@@ -1,0 +1,74 @@
+"""Options as users type them, checked against the signature of what they configure."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from fsl_fast.common.errors import InputError, unknown
+
+# A number's annotation holds its test and the words for it. A bare int or float must not be negative.
+Count = Annotated[int, lambda value: value >= 1, "a whole number, 1 or more"]
+Positive = Annotated[float, lambda value: value > 0, "a number above 0"]
+Share = Annotated[float, lambda value: value < 1, "a number from 0 to under 1"]
+_WORDS = {int: "a whole number, 0 or more", float: "a number, 0 or more", bool: "true or false", str: "text"}
+# torch holds whole numbers in int64 and seeds in uint64. It computes in float32, which ends near 3e38.
+LARGEST = {int: 2**63 - 1, float: 1e30}
+LARGEST_SEED = 2**64 - 1
+
+
+def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
+    """["lr=0.1"] -> {"lr": "0.1"}"""
+    parsed = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f"'{pair}' is not an option: write it as name=value.")
+        parsed[key.strip().replace("-", "_")] = value.strip()
+    return parsed
+
+
+def parse_spec(spec: str) -> tuple[str, dict[str, Any]]:
+    """ "mct:passes=1" -> ("mct", {"passes": "1"})"""
+    name, _, pairs = spec.partition(":")
+    return name.strip(), parse_pairs(filter(None, pairs.split(",")))
+
+
+def checked(name: str, value: Any, hint: Any) -> Any:
+    """`value`, or the text of it, as the type that `hint` names."""
+    if get_origin(hint) in (Union, UnionType):
+        (hint,) = (member for member in get_args(hint) if member is not NoneType)
+        if value is None:
+            return None
+    if get_origin(hint) is Literal:
+        if value not in get_args(hint):
+            raise unknown(name, str(value), get_args(hint))
+        return value
+    kind, allowed, words = get_args(hint) or (hint, lambda _: True, _WORDS[hint])
+    try:
+        if kind is bool:
+            return {"true": True, "false": False}[str(value).lower()]
+        converted = kind(str(value))
+    except (KeyError, ValueError):
+        raise InputError(f"{name} must be {words}, not '{value}'.") from None
+    if kind is str:
+        return converted
+    if not (0 <= converted < math.inf and allowed(converted)):
+        raise InputError(f"{name} must be {words}, not '{value}'.")
+    if converted > (largest := LARGEST_SEED if name == "seed" else LARGEST[kind]):
+        raise InputError(f"{name} must be at most {largest}, not '{value}'.")
+    return converted
+
+
+def complete(owner: str, target: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every keyword-only argument of `target`: the given ones checked, the others at their defaults."""
+    by_constructor = inspect.isclass(target) and not is_dataclass(target)
+    hints = get_type_hints(target.__init__ if by_constructor else target, include_extras=True)
+    parameters = {name: p for name, p in inspect.signature(target).parameters.items() if p.kind is p.KEYWORD_ONLY}
+    for name in given.keys() - parameters.keys():
+        raise unknown(f"option of {owner}", name, parameters) if parameters else InputError(f"{owner} has no options.")
+    return {name: checked(name, given.get(name, p.default), hints[name]) for name, p in parameters.items()}

@@ -1,0 +1,65 @@
+"""What backbones, heads and adapters share: a name and options from which they can be built again."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fsl_fast.common.options import complete
+
+
+class Part(nn.Module):
+    name: str
+    options: dict[str, Any]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "options": self.options}
+
+    def digest(self) -> str:
+        """Of everything that decides the part's output."""
+        digest = hashlib.sha256(json.dumps(self.describe(), sort_keys=True).encode())
+        for key, tensor in self.state_dict().items():
+            digest.update(key.encode())
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+P = TypeVar("P", bound=Part)
+
+
+def build(name: str, maker: Callable[..., P], options: Mapping[str, Any], *arguments: Any) -> P:
+    options = complete(name, maker, options)
+    part = maker(*arguments, **options)
+    part.name, part.options = name, options
+    return part
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradient, for the length of the block."""
+    modes = {member: member.training for member in module.modules()}
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for member, training in modes.items():
+            member.training = training
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Draw from `seed` in the block, and leave the caller's random state as it was."""
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if not on_cpu:
+            with torch.accelerator.device_index(device.index):  # manual_seed reaches the current device only
+                torch.get_device_module(device).manual_seed(seed)
+        yield

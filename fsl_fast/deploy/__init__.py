@@ -1,0 +1,1 @@
+"""`export`: ONNX graphs, their checks, and int8."""

@@ -1,0 +1,118 @@
+"""`export`: one ONNX file, written only once it agrees with PyTorch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+from fsl_fast import ops
+from fsl_fast.classifier.file import is_classifier, read_classifier
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.files import PathLike, atomic
+from fsl_fast.common.options import Count, checked
+from fsl_fast.common.outputs import output_file
+from fsl_fast.common.progress import note
+from fsl_fast.deploy import onnx_checks, onnx_int8_search
+from fsl_fast.deploy.onnx_graphs import ClassifierGraph, Embedder, EpisodeGraph
+from fsl_fast.deploy.summary import Exported, Measured
+from fsl_fast.images.finding import find_images
+from fsl_fast.store.checkpoints import load_model, model_files
+
+TOLERANCE, LEAST_AGREEMENT = 1e-4, 0.99  # of the float32 graph with PyTorch
+LARGEST_FILE = 2**31  # bytes that protobuf allows
+
+
+def export(
+    file: PathLike,
+    out: PathLike,
+    *,
+    episode: bool = False,
+    head: str | None = None,
+    image_size: int | None = None,
+    fixed_size: bool = False,
+    int8: bool = False,
+    images: PathLike | None = None,
+    bit_depth: int | None = None,
+    overwrite: bool = False,
+) -> Exported:
+    """A fitted classifier; or a run, a checkpoint or timm/NAME, as an embedder or an `episode` graph.
+
+    Naming a `head` also asks for an episode graph. With `fixed_size`, it takes only images that are already resized.
+    The check runs on `images`, or else on those of the fit that are still there, or else on made-up ones. `int8` needs
+    `images` from outside the fit, and is refused unless it keeps their labels and saves time.
+    """
+    if int8 and images is None:
+        raise InputError(f"--int8 is set up and measured on real images. {onnx_int8_search.WHICH_IMAGES}")
+    given = [] if images is None else find_images([images])
+    path = output_file(out, overwrite, [*model_files(file), *given])
+    with ops.backend("reference"), torch.no_grad():
+        graph = _graph(file, episode, head, checked("image_size", image_size, Count | None), fixed_size)
+        fit_paths, fit_digests = [], []
+        if isinstance(graph, ClassifierGraph):
+            fit_paths, fit_digests = graph.classifier.support.paths, graph.classifier.support.digests
+            bit_depth = bit_depth or graph.classifier.settings["bit_depth"]
+            output_file(out, overwrite, fit_paths)
+        real = onnx_checks.sample_images(given or fit_paths, bit_depth)
+        if given and not real:
+            raise InputError(f"No image in {images} can be read. Pass other --images.")
+        halves = onnx_int8_search.unseen_halves(graph, given, fit_digests, bit_depth) if int8 else None
+        note("Tracing the network.")
+        network, backs = graph.network(), graph.backs()
+        checked_on = real or onnx_checks.made_images()
+        trials = onnx_checks.prepare_trials(graph, checked_on)
+    whole = graph.assemble(network, backs)
+    float32, quantised = onnx_checks.measure(whole, trials, "onnxruntime"), None
+    _require_agreement(graph, float32)
+    if halves:
+        whole, quantised = onnx_int8_search.search(graph, network, backs, halves, trials[-1].feeds)
+    with atomic(path) as partial:
+        partial.write_bytes(whole.SerializeToString())
+    origin = "made" if not real else "fit" if images is None else "given"
+    return Exported(path, graph.kind, _signature(whole), len(checked_on), origin, float32, quantised)
+
+
+def _graph(file: PathLike, episode: bool, head: str | None, image_size: int | None, fixed_size: bool) -> Embedder:
+    graph: Embedder
+    if is_classifier(source := Path(file).expanduser()):
+        if episode or head or image_size:
+            raise InputError(f"{file} was fitted with its head and size: drop --episode, --head and --image-size.")
+        graph = ClassifierGraph(read_classifier(source, torch.device("cpu")), fixed_size=fixed_size)
+    elif source.suffix.lower() == ".onnx":
+        raise InputError(f"{file} is exported already. Pass the classifier or the run that it came from.")
+    elif episode or head:
+        model = load_model(file, image_size)
+        if model.adapter and not head:
+            raise InputError(
+                f"{file} is tested with the adapter '{model.adapter.name}', which a graph cannot run. "
+                "Name a --head to do without it, or export what `fsl-fast fit --adapter finetune` writes."
+            )
+        graph = EpisodeGraph(replace(model, head=model.choose_head(head)), fixed_size=fixed_size)
+    else:
+        graph = Embedder(load_model(file, image_size), fixed_size=fixed_size)
+    if sum(tensor.nbytes for tensor in graph.model.backbone.state_dict().values()) >= LARGEST_FILE:
+        raise InputError(f"{file} has more than the 2 GB of weights that one ONNX file holds: choose a smaller model.")
+    return graph
+
+
+def _require_agreement(graph: Embedder, measured: Measured) -> None:
+    labelled_alike = graph.kind == "embedder" or measured.agreement >= LEAST_AGREEMENT
+    difference = np.max(measured.differences)
+    if not (difference <= TOLERANCE and labelled_alike):
+        labels = "" if labelled_alike else f", and only {measured.agreement:.1%} of labels agree"
+        raise InputError(
+            f"Nothing was written: onnxruntime differs from PyTorch by {difference:.1g}, where "
+            f"{TOLERANCE:g} is allowed{labels}. Choose another model or head."
+        )
+
+
+def _signature(whole: onnx.ModelProto) -> str:
+    def shown(value: onnx.ValueInfoProto) -> str:
+        tensor = value.type.tensor_type
+        axes = ",".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
+        return f"{value.name} {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)}[{axes}]"
+
+    return " -> ".join(", ".join(map(shown, values)) for values in (whole.graph.input, whole.graph.output))

@@ -1,0 +1,1 @@
+"""`doctor` and `demo`: whether the installation works."""

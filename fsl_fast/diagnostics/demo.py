@@ -1,0 +1,93 @@
+"""`demo`: learn printed letters, then classify handwritten digits from one or five examples. Nothing is downloaded."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from sklearn.datasets import load_digits
+
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.files import PathLike, atomic
+from fsl_fast.common.outputs import output_folder
+from fsl_fast.common.progress import note
+from fsl_fast.evaluation.evaluation import evaluate
+from fsl_fast.images.finding import images_under
+from fsl_fast.store.results import Row
+from fsl_fast.training.training import train
+
+SIZE = 28
+# Left out: letters that look like their other case or like a digit, which would leak the target into the source.
+LETTERS = "ACDEFGHJKLMNPQRTUVWXYadefhijkmnrtuy"
+FONTS = ("DejaVuSans-*", "DejaVuSans.*", "DejaVuSansMono*", "DejaVuSerif-*", "STIXGeneral*", "cmss10.*", "cmtt10.*")
+DRAWINGS = 100
+SHARED: dict[str, Any] = {"backbone": "conv64f", "image_size": SIZE, "augmentation": "shift", "epochs": 6}
+RUNS: dict[str, dict[str, Any]] = {
+    "untrained": {"method": "rfs", "steps": 0},
+    "rfs": {"method": "rfs", "projector": "none"},
+    "rfs+projector": {"method": "rfs", "projector": "full"},
+}
+
+
+def demo(out: PathLike | None = None, *, device: str | None = None) -> list[Row]:
+    """The rows of the table. The images, runs and results are kept in `out`, if it is given."""
+    if out is None:
+        with tempfile.TemporaryDirectory() as scratch:
+            return demo(scratch, device=device)
+    folder = output_folder(out)
+    note("Source: letters from matplotlib's fonts. Target: scikit-learn's handwritten digits.")
+    _save({folder / "letters": draw_letters(), folder / "digits": digit_images()})
+    names = {
+        str(train(folder / "letters", folder / name, resume=True, device=device, **SHARED, **settings)): name
+        for name, settings in RUNS.items()
+    }
+    rows = evaluate(list(names), folder / "digits", shot=[1, 5], device=device, out=folder / "results")
+    return [{**row, "model": names[row["model"]]} for row in rows]
+
+
+def draw_letters() -> dict[Path, Image.Image]:
+    """Each image, by its path within the set."""
+    shelf = Path(matplotlib.get_data_path(), "fonts", "ttf")
+    fonts = [ImageFont.truetype(path, 48) for pattern in FONTS for path in sorted(shelf.glob(pattern))]
+    chance, images = np.random.default_rng(0), {}
+    for letter in LETTERS:
+        # Some file systems take "a" and "A" for one name.
+        name = f"capital-{letter}" if letter.isupper() else f"small-{letter}"
+        for number in range(DRAWINGS):
+            page = Image.new("L", (96, 96))
+            font, weight = fonts[chance.integers(len(fonts))], int(chance.integers(3))
+            ImageDraw.Draw(page).text((48, 48), letter, 255, font, anchor="mm", stroke_width=weight)
+            page = page.rotate(chance.uniform(-15, 15), Image.Resampling.BILINEAR)
+            width = int(chance.integers(SIZE // 2, SIZE - 3))
+            glyph = page.crop(page.getbbox()).resize((width, SIZE), Image.Resampling.BILINEAR)
+            image = Image.new("L", (SIZE, SIZE))
+            image.paste(glyph, ((SIZE - width) // 2, 0))
+            images[Path(name, f"{number}.png")] = image
+    return images
+
+
+def digit_images() -> dict[Path, Image.Image]:
+    digits = load_digits()
+    return {
+        Path(str(digit), f"{number}.png"): Image.fromarray((ink * 255 / 16).astype(np.uint8))
+        for number, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True))
+    }
+
+
+def _save(sets: dict[Path, dict[Path, Image.Image]]) -> None:
+    """Only what each folder lacks. One that holds other images is the user's, and the demo's must not mix with them."""
+    for folder, images in sets.items():
+        for found in images_under(folder) if folder.is_dir() else []:
+            if Path(found).relative_to(folder) not in images:
+                raise InputError(
+                    f"{found} is not the demo's, which needs that folder for its own: choose another --out."
+                )
+    for folder, images in sets.items():
+        for name, image in images.items():
+            if not (folder / name).exists():
+                with atomic(folder / name, sync=False) as partial:  # there are thousands
+                    image.save(partial, "PNG")

@@ -1,0 +1,1 @@
+"""`eval` and `analyze`: from episodes to results."""

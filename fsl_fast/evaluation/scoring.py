@@ -1,0 +1,223 @@
+"""Episodes -> predictions: from a feature bank, or episode by episode where the backbone or the images change."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, repeat
+
+import torch
+from torch import Tensor
+
+from fsl_fast import backbones, distributed
+from fsl_fast.adapt import Adapter, Lesson
+from fsl_fast.backbones import Backbone
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.progress import bar
+from fsl_fast.data import ImageSet, LazyTasks, Tasks, make_views, normalise
+from fsl_fast.data.sampling import block_length, blocks
+from fsl_fast.features.bank import Bank
+from fsl_fast.features.embedding import embed, filled_banks
+from fsl_fast.heads import Head
+from fsl_fast.heads.base import compact
+from fsl_fast.model import Model
+from fsl_fast.ops import Episodes
+from fsl_fast.store.results import Journal, mean_and_interval
+
+PLAIN = ("S",)  # the one view that changes nothing
+SECONDS_BETWEEN_RECORDS = 0.5
+GPU_CHUNK_BYTES = 2**30
+
+
+@dataclass
+class Trial:
+    """One head on one list of episodes, with the accuracies so far. It goes on from what its journal holds."""
+
+    head: Head
+    tasks: Tasks | LazyTasks
+    journal: Journal = field(default_factory=Journal)
+
+    def __post_init__(self) -> None:
+        self._accuracies = distributed.by_leader(self._stored_accuracies)
+
+    @property
+    def done(self) -> int:
+        return len(self._accuracies)
+
+    def record(self, scores: Tensor) -> None:
+        if not scores.isfinite().all():
+            raise InputError(
+                f"The head '{self.head.name}' got scores that are not finite, from episode {self.done} on. "
+                "If an adapter diverged, lower its rate, as in --adapter finetune:lr=0.001."
+            )
+        predictions = scores.argmax(-1)
+        self.journal.extend(predictions.tolist())
+        self._accuracies += self._grade(predictions, self.done)
+
+    def accuracies(self) -> list[float]:
+        """Of each finished episode, in percent."""
+        return list(self._accuracies)
+
+    def status(self) -> str:
+        return "{} {:.2f} ± {:.2f}".format(self.head.name, *mean_and_interval(self._accuracies))
+
+    def _grade(self, predictions: Tensor, first: int) -> list[float]:
+        right = predictions == self.tasks[first : first + len(predictions)].answers
+        return (100 * right.double().mean(1)).tolist()
+
+    def _stored_accuracies(self) -> list[float]:
+        stored, length = islice(self.journal.stored(), len(self.tasks)), block_length(self.tasks)
+        accuracies: list[float] = []
+        while predictions := list(islice(stored, length)):
+            accuracies += self._grade(torch.tensor(predictions), len(accuracies))
+        return accuracies
+
+
+def check(model: Model, head: Head, adapter: Adapter | None, ways: int) -> None:
+    """Refuse, before any work, what this combination cannot do."""
+    backbone, size = model.backbone, model.preprocessing.size
+    if not (backbones.LOGITS in head.needs and adapter and adapter.classifies):
+        head.check(backbone.shapes(head.needs, size), ways)
+    if adapter:
+        adapter.check(backbone, size, ways)
+
+
+def run_trials(
+    model: Model,
+    images: ImageSet,
+    trials: Sequence[Trial],
+    adapter: Adapter | None,
+    views: Sequence[str] = PLAIN,
+    *,
+    title: str | None = None,
+    cached: bool = False,
+) -> None:
+    """Finish the trials. Without a `title` there is no progress bar."""
+    trials = [trial for trial in trials if trial.done < len(trial.tasks)]
+    if adapter or tuple(views) != PLAIN:
+        for tasks in dict.fromkeys(trial.tasks for trial in trials):
+            _from_pixels(model, images, [trial for trial in trials if trial.tasks is tasks], adapter, views, title)
+    elif trials:
+        remaining = sum(len(trial.tasks) - trial.done for trial in trials)
+        wanted = [trial.head.needs for trial in trials]
+        with (
+            filled_banks(model, images, _images_used(images, trials), wanted, title, cached) as banks,
+            bar(title and f"{title}: scoring", remaining) as advance,
+        ):
+            for trial in trials:
+                for count in _from_bank(trial, banks[trial.head.needs], images, model.backbone.device):
+                    advance(count)
+
+
+def _images_used(images: ImageSet, trials: Sequence[Trial]) -> list[int]:
+    """By the episodes that remain."""
+    used = torch.zeros(len(images), dtype=torch.bool)
+    for tasks, done in dict.fromkeys((trial.tasks, trial.done) for trial in trials):
+        for block in blocks(tasks, done):
+            used[block.episodes.support] = used[block.episodes.query] = True
+            if used.all():
+                break
+    return used.nonzero()[:, 0].tolist()
+
+
+@torch.no_grad()
+def _from_bank(trial: Trial, bank: Bank, images: ImageSet, device: torch.device) -> Iterator[int]:
+    """Score in calls that grow while they are quick, so that slow heads still show progress and lose little."""
+    rows = torch.tensor([bank.rows.get(digest, 0) for digest in images.digests])
+    total, stored, count = len(trial.tasks), bank.features(), 8
+    one = trial.tasks[:1].episodes
+    episode_bytes = bank.record_bytes * (one.support.shape[1] + one.query.shape[1])
+    most = block_length(trial.tasks)
+    if device.type != "cpu":
+        most = min(most, max(1, GPU_CHUNK_BYTES // episode_bytes))
+    while (done := trial.done) < total:
+        started, scores = time.monotonic(), None
+        count = min(count, most, math.ceil((total - done) / distributed.size()))
+        first = done + count * distributed.rank()
+        if first < total:
+            drawn = trial.tasks[first : first + count].episodes
+            some = Episodes(rows[drawn.support], drawn.labels, rows[drawn.query], drawn.ways, drawn.seeds)
+            features, some = (stored, some) if device.type == "cpu" else compact(stored, some)
+            scores = trial.head([x.to(device) for x in features], some.to(device)).cpu()
+        shares = distributed.gather((scores, time.monotonic() - started))
+        trial.record(torch.cat([scores for scores, _ in shares if scores is not None]))
+        yield trial.done - done
+        if max(seconds for _, seconds in shares) < SECONDS_BETWEEN_RECORDS:
+            count *= 4
+
+
+def _from_pixels(
+    model: Model,
+    images: ImageSet,
+    trials: Sequence[Trial],
+    adapter: Adapter | None,
+    views: Sequence[str],
+    title: str | None,
+) -> None:
+    """Trials on the same episodes, which share each episode's views and its adapted backbone."""
+    tasks, first = trials[0].tasks, min(trial.done for trial in trials)
+    one = tasks[:1].episodes
+    support_size, episode_size = one.support.shape[1], one.support.shape[1] + one.query.shape[1]
+    places = torch.arange(episode_size)[None].tensor_split([support_size], 1)
+    rank, processes = distributed.rank(), distributed.size()
+    own_episodes = (tasks[index : index + 1].episodes for index in range(first + rank, len(tasks), processes))
+    prepared = _prepared(model, images, own_episodes, episode_size, adapter, views)
+
+    @torch.no_grad()
+    def score(index: int, pixels: Tensor, frozen: Backbone) -> dict[int, Tensor]:
+        """By each trial's place, for those that lack this episode."""
+        heads = {place: trial.head for place, trial in enumerate(trials) if trial.done <= index}
+        needs = [head.needs for head in heads.values()]
+        banks = [embed(frozen, view, model.preprocessing, needs, model.precision) for view in pixels]
+        drawn = tasks[index : index + 1].episodes
+        episode = Episodes(places[0], drawn.labels, places[1], drawn.ways, drawn.seeds).to(frozen.device)
+        return {
+            place: head.over_views([bank[head.needs] for bank in banks], episode).cpu() for place, head in heads.items()
+        }
+
+    with bar(title, len(tasks), first) as advance:
+        for index in range(first, len(tasks), processes):
+            own = score(index + rank, *next(prepared)) if index + rank < len(tasks) else {}
+            for share in filter(None, distributed.gather(own)):
+                for place, scores in share.items():
+                    trials[place].record(scores)
+                advance(status="  ".join(trial.status() for trial in trials))
+
+
+def _prepared(
+    model: Model,
+    images: ImageSet,
+    episodes: Iterator[Episodes],
+    episode_size: int,
+    adapter: Adapter | None,
+    views: Sequence[str],
+) -> Iterator[tuple[Tensor, Backbone]]:
+    """Each episode's views of its support and then its queries, and the frozen backbone that is to embed them."""
+    backbone, preprocessing, device = model.backbone, model.preprocessing, model.backbone.device
+
+    def seed_of(episode: Episodes) -> int:
+        assert episode.seeds is not None
+        return int(episode.seeds[0])
+
+    def draw(episode: Episodes) -> Tensor:
+        rows = torch.cat([episode.support[0], episode.query[0]])
+        return make_views(images, rows, views, preprocessing, seed_of(episode), device)
+
+    if adapter is None:
+        yield from zip(map(draw, episodes), repeat(backbones.freeze(backbone)))
+        return
+
+    def lesson(episode: Episodes, pixels: Tensor) -> Lesson:
+        support_size = episode.support.shape[1]
+        support = normalise(pixels[:, :support_size].flatten(0, 1), preprocessing)
+        queries = normalise(pixels[:, support_size:].flatten(0, 1), preprocessing) if adapter.transductive else None
+        labels = episode.labels[0].repeat(len(views)).to(device)
+        return Lesson(support, labels, episode.ways, seed_of(episode), queries)
+
+    at_once = adapter.at_once(backbone, preprocessing.size, len(views) * episode_size)
+    while group := list(islice(episodes, at_once)):
+        drawn = list(map(draw, group))
+        adapted = adapter.each(backbone, list(map(lesson, group, drawn)))
+        yield from zip(drawn, map(backbones.freeze, adapted), strict=True)

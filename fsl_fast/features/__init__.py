@@ -1,0 +1,1 @@
+"""From images to features, and the bank that keeps them."""

@@ -1,0 +1,105 @@
+"""The images in a folder, among the litter that systems and archives leave, and among fsl_fast's own output."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.files import PathLike
+from fsl_fast.images.reading import is_image
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+# Every other file counts as an image, so that one in an unknown format is named rather than passed over.
+OTHER_SUFFIXES = (
+    *TABLE_SUFFIXES,
+    *(".txt", ".md", ".rst", ".rtf", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".html", ".log", ".url", ".lnk"),
+    *(".json", ".jsonl", ".xml", ".xmp", ".aae", ".yaml", ".yml", ".toml", ".ini", ".db", ".cache", ".md5"),
+    *(".zip", ".tar", ".gz", ".tgz", ".rar", ".7z", ".py", ".ipynb", ".sh", ".mat", ".mov", ".mp4", ":zone.identifier"),
+    *(".safetensors", ".onnx", ".tex"),
+)
+USUAL_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
+SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin"}
+# Names that a file has when it is no image, as a rule: Office's locks and TensorBoard's events are among them.
+DOCUMENTS = re.compile(r"readme|licen[cs]e|copying|icon\r|~\$.*|events\.out\.tfevents\..*")
+
+LOCK = ".lock"  # in each folder that a job has written to
+PLOTS = re.compile(r"kl-accuracy\.png|tsne-\d+-.*\.png")
+# How fsl_fast's files begin, whatever they are called: a plot's comment, `predict`'s table, and a file of tensors.
+OWN_OPENING = re.compile(
+    rb'\x89PNG.*tEXtComment\0Written by fsl_fast|path,label,probability,unfamiliar|.{8}\{"__metadata__":',
+    re.DOTALL,
+)
+OPENING_BYTES = 512
+
+
+def contents(folder: str | Path) -> tuple[list[str], list[str]]:
+    """The paths of a folder's subfolders and of its images, sorted. A broken link counts as an image."""
+    try:
+        entries = sorted(_entries(folder))
+    except OSError as error:
+        raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
+    return [path for path, is_folder in entries if is_folder], [path for path, is_folder in entries if not is_folder]
+
+
+def images_under(folder: str | Path, ancestors: frozenset[str] = frozenset()) -> list[str]:
+    """The images at any depth. Links are followed, but not round a loop."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return []
+    folders, images = contents(folder)
+    return images + [path for inner in folders for path in images_under(inner, ancestors | {real})]
+
+
+def holds_images(folder: str | Path, ancestors: frozenset[str] = frozenset()) -> bool:
+    """At any depth. It stops at the first, so it is quick on a large folder."""
+    real = os.path.realpath(folder)
+    try:
+        return real not in ancestors and any(
+            not is_folder or holds_images(path, ancestors | {real}) for path, is_folder in _entries(folder)
+        )
+    except OSError:
+        return True  # for all we know. Whoever goes on to read it will say what is wrong.
+
+
+def find_images(paths: Iterable[PathLike]) -> list[str]:
+    """Each file named, and the images under each folder named, in the order given and once each."""
+    named = [Path(path).expanduser() for path in paths]
+    if missing := [str(path) for path in named if not os.path.lexists(path)]:
+        raise InputError(f"These do not exist. Pass image files, or folders of them:{listing(missing)}")
+    found = [image for path in named for image in (images_under(path) if path.is_dir() else [str(path)])]
+    if not found:
+        raise InputError(f"No images were found. Pass image files, or folders of them:{listing([*map(str, named)])}")
+    return list(dict.fromkeys(found))
+
+
+def _entries(folder: str | Path) -> Iterator[tuple[str, bool]]:
+    """The path of each subfolder and image, and whether it is a folder."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name.lower()
+            if name.startswith("."):
+                continue
+            # Not the entry's own test, which raises an error on a loop of links.
+            if entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and Path(entry).is_dir()):
+                if name not in SYSTEM_FOLDERS:
+                    yield entry.path, True
+            elif (entry.is_symlink() or entry.is_file()) and not _is_litter(entry.path, name):
+                yield entry.path, False
+
+
+def _is_litter(path: str, name: str) -> bool:
+    """Only a file whose name leaves a doubt is opened."""
+    if name.endswith(OTHER_SUFFIXES):
+        return True
+    if DOCUMENTS.fullmatch(name):
+        return not is_image(path)
+    if name.endswith(USUAL_IMAGE_SUFFIXES) and not PLOTS.fullmatch(name):
+        return False
+    try:
+        with Path(path).open("rb") as file:
+            return bool(OWN_OPENING.match(file.read(OPENING_BYTES)))
+    except OSError:
+        return False  # it is named when it is read

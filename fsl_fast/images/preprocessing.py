@@ -1,0 +1,73 @@
+"""The geometry that takes an image to a network's input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from fsl_fast.common.errors import InputError, look_up
+
+MAX_SIDE = 4096  # of a network's input, in pixels
+INTERPOLATIONS = {method.name.lower(): method for method in Image.Resampling}
+MAX_ASPECT = 16
+
+
+def resized(image: Image.Image, width: int, height: int, method: int = Image.Resampling.BILINEAR) -> Image.Image:
+    """Pillow's resize. It rounds between its two passes, and releases differ in their order, so that is fixed here."""
+    rows_first = image.height - height > max(0, 2 * (image.width - width))
+    halfway = (image.width, height) if rows_first else (width, image.height)
+    return image.resize(halfway, method).resize((width, height), method)
+
+
+def check_side(side: int | None) -> None:
+    """Refuse an input size over the limit, before a network is built for it."""
+    if side is not None and side > MAX_SIDE:
+        raise InputError(f"An image size of {side:,} px is over the limit of {MAX_SIDE:,}: lower --image-size.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """Resize to `resize` x `resize`, then crop the centre to `size`. `mean` and `std` apply to pixels in [0, 1].
+
+    With `keep_aspect` it is the short side that goes to `resize`, as in torchvision.
+    """
+
+    size: int
+    resize: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    interpolation: str = "bilinear"
+    keep_aspect: bool = False
+
+    def __post_init__(self) -> None:
+        # JSON gives lists, which would neither hash nor compare equal.
+        object.__setattr__(self, "mean", tuple(map(float, self.mean)))
+        object.__setattr__(self, "std", tuple(map(float, self.std)))
+        look_up("interpolation", self.interpolation, INTERPOLATIONS)
+        check_side(self.size)
+        if self.resize > MAX_SIDE:
+            raise InputError(
+                f"Images of {self.size:,} px would be cropped from {self.resize:,} px, which is over the limit of "
+                f"{MAX_SIDE:,}: lower --image-size, or in training test_resize."
+            )
+        if not 1 <= self.size <= self.resize:
+            raise InputError(f"The image size must be between 1 and the resize ({self.resize}), not {self.size}.")
+        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
+            raise InputError(f"Normalisation needs three means and three positive stds, not {self.mean}, {self.std}.")
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """uint8 [size, size, 3]."""
+        method = INTERPOLATIONS[self.interpolation]
+        width = height = self.resize
+        if self.keep_aspect:
+            width, height = (self.resize * side // min(image.size) for side in image.size)
+        left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+        right, bottom = left + self.size, top + self.size
+        if max(width, height) <= MAX_ASPECT * self.resize:
+            return np.array(resized(image, width, height, method).crop((left, top, right, bottom)))
+        # Enlarging a thin strip whole could take gigabytes, so resample only the part that is kept.
+        across, down = image.width / width, image.height / height
+        kept = (left * across, top * down, min(right * across, image.width), min(bottom * down, image.height))
+        return np.array(image.resize((self.size, self.size), method, box=kept))

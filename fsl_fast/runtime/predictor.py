@@ -1,0 +1,124 @@
+"""What a fitted classifier does alike in PyTorch and in onnxruntime. Imports no torch."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fsl_fast.common.cores import limited
+from fsl_fast.common.errors import InputError, listing
+from fsl_fast.images.reading import UnreadableImage
+from fsl_fast.images.sources import Source, check_sources, list_sources
+
+DECODED_AT_ONCE = 8
+Judged = tuple[np.ndarray, np.ndarray]  # probabilities [n,classes] and novelty [n]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    classes: np.ndarray
+    paths: list[str]  # of the images that were read; "image 3" for one that was passed in memory
+    probabilities: np.ndarray  # [images, classes]
+    novelty: np.ndarray  # [images]: the distance to the nearest support image, where 1 is the limit of the usual
+    unreadable: list[str]  # "file: what is wrong with it"
+
+    @classmethod
+    def joined(cls, parts: Iterable[Predictions]) -> Predictions:
+        """Of one part or more."""
+        parts = list(parts)
+        return cls(
+            parts[0].classes,
+            [path for part in parts for path in part.paths],
+            np.concatenate([part.probabilities for part in parts]),
+            np.concatenate([part.novelty for part in parts]),
+            [fault for part in parts for fault in part.unreadable],
+        )
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.classes[self.probabilities.argmax(1)]
+
+    @property
+    def unfamiliar(self) -> np.ndarray:
+        """Whether each image is unlike every class."""
+        return self.novelty > 1
+
+    def raise_for_unreadable(self) -> None:
+        raise_for_unreadable(self.unreadable, len(self.paths))
+
+
+def raise_for_unreadable(unreadable: Sequence[str], labelled: int) -> None:
+    if unreadable:
+        raise InputError(
+            f"{len(unreadable)} of the {len(unreadable) + labelled} images cannot be read, "
+            f"and have no label. Mend or remove them:{listing(unreadable)}"
+        )
+
+
+class Predictor:
+    """`X` is a list of paths, PIL images, arrays or tensors; a stack of them; one of them; or a folder."""
+
+    classes_: np.ndarray
+    bit_depth: int | None
+
+    def prepare(self, image: Image.Image) -> np.ndarray:
+        """The uint8 pixels that `judge` takes."""
+        raise NotImplementedError
+
+    def judge(self, images: Iterator[np.ndarray]) -> Iterator[Judged]:
+        """In batches of its own choosing."""
+        raise NotImplementedError
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self.assess(X).labels
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """[images, classes], in the order of `classes_`."""
+        return self.assess(X).probabilities
+
+    def assess(self, X: Any) -> Predictions:
+        """Labels, probabilities, and which images are unlike every class."""
+        predictions = self.assess_readable(list_sources(X))
+        predictions.raise_for_unreadable()
+        return predictions
+
+    def assess_readable(self, sources: Sequence[Source], advance: Callable[[], None] = lambda: None) -> Predictions:
+        """Goes on past what cannot be read."""
+        check_sources(sources, self.bit_depth)
+        return Predictions.joined(self.assess_batches(sources, advance))
+
+    def assess_batches(self, sources: Sequence[Source], advance: Callable[[], None]) -> Iterator[Predictions]:
+        """Each batch as soon as it is labelled, then a part that only lists what could not be read.
+
+        Only a few images are held at a time.
+        """
+        waiting: deque[str] = deque()  # the paths of the images that `judge` has taken, and not yet answered for
+        unreadable: list[str] = []
+
+        def read(source: Source) -> np.ndarray | str:
+            try:
+                return self.prepare(source.read(self.bit_depth)[0])
+            except UnreadableImage as fault:
+                return str(fault)
+
+        def readable(pool: ThreadPoolExecutor) -> Iterator[np.ndarray]:
+            for start in range(0, len(sources), DECODED_AT_ONCE):
+                some = sources[start : start + DECODED_AT_ONCE]
+                for source, outcome in zip(some, pool.map(read, some), strict=True):
+                    advance()
+                    if isinstance(outcome, str):
+                        unreadable.append(outcome)
+                    else:
+                        waiting.append(source.name)
+                        yield outcome
+
+        with ThreadPoolExecutor(limited(DECODED_AT_ONCE)) as pool:
+            for probabilities, novelty in self.judge(readable(pool)):
+                yield Predictions(self.classes_, [waiting.popleft() for _ in novelty], probabilities, novelty, [])
+        yield Predictions(self.classes_, [], np.empty((0, len(self.classes_))), np.empty(0), unreadable)

@@ -1,0 +1,1 @@
+"""`study`: a whole table from one recipe."""

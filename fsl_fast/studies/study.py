@@ -1,0 +1,232 @@
+"""`study`: a whole table from one recipe. It trains what is missing, evaluates, and writes the report."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fsl_fast import distributed
+from fsl_fast.common.devices import choose_device
+from fsl_fast.common.errors import InputError, listing, out_of_memory
+from fsl_fast.common.files import PathLike
+from fsl_fast.common.outputs import output_folder
+from fsl_fast.common.progress import note
+from fsl_fast.evaluation.analysis import analyze
+from fsl_fast.evaluation.evaluation import evaluate
+from fsl_fast.reports.analysis import analysis_sheets
+from fsl_fast.reports.mistakes import Cell
+from fsl_fast.reports.sheets import Sheet, result_sheets
+from fsl_fast.reports.writing import PAGE, write_reports
+from fsl_fast.store import results
+from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.continuing import continuing
+from fsl_fast.store.folders import claim
+from fsl_fast.store.results import Row
+from fsl_fast.studies.data_root import Shelf
+from fsl_fast.studies.folder import ANALYSIS, StudyFolder, format_of, refuse_other_results
+from fsl_fast.studies.plan import Job, Plan, Run, make_plan
+from fsl_fast.studies.preview import preview
+from fsl_fast.studies.recipe import read_recipe
+from fsl_fast.training.training import train
+
+
+@dataclass(frozen=True)
+class Study:
+    sheets: list[Sheet]  # the tables, as the terminal shows them
+    failures: list[tuple[str, str]]  # what is not in the tables, and why; of a dry run, what would not be
+    rows: list[Row] = field(default_factory=list)
+    analysis: list[Row] = field(default_factory=list)
+
+
+def study(
+    recipe: PathLike,
+    data_root: PathLike,
+    out: PathLike,
+    *,
+    dry_run: bool = False,
+    epochs: int | None = None,
+    steps: int | None = None,
+    backbone: str | None = None,
+    image_size: int | None = None,
+    episodes: int | None = None,
+    shot: int | Sequence[int] | None = None,
+    target: str | Sequence[str] | None = None,
+    changes: Mapping[str, Any] | None = None,
+    bit_depth: int | None = None,
+    skip_unreadable: bool = False,
+    device: str | torch.device | None = None,
+) -> Study:
+    """Run `recipe`, a TOML file or a shipped recipe's name, on the folders in `data_root`. What `out` holds is reused.
+
+    The options from `epochs` to `changes` override the recipe, as in `changes={"lr": 0.05, "eval.query": 5}`.
+    A run or a cell that fails does not raise: it is among the result's `failures`.
+    """
+    reading = {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable or None}
+    testing = {"episodes": episodes, "shot": shot or None, "data": target or None, **reading}
+    options: dict[str, Any] = {"epochs": epochs, "steps": steps, "backbone": backbone, "image_size": image_size}
+    options |= {f"eval.{name}": value for name, value in testing.items()}
+    given = {**(changes or {}), **{name: value for name, value in options.items() if value is not None}}
+
+    # Absolute, since a run records its teacher's path and may be resumed from another working directory.
+    shelf, folder = Shelf(Path(data_root).expanduser().absolute()), Path(out).expanduser().absolute()
+    if not dry_run:
+        distributed.by_leader(lambda: output_folder(folder))
+    refuse_other_results(folder)
+    former = format_of(folder) == 1
+    plan = make_plan(read_recipe(recipe, given, former), {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable})
+    where = choose_device(device)
+    if former:
+        note(
+            f"{folder} goes on with the recipes and defaults that it was begun with. For table-a3, mct, tmhfs, mtl and "
+            "ldp:rounds as their papers' code has them, choose another --out."
+        )
+    with continuing(folder):
+        if dry_run:
+            sheets, obstacles = preview(plan, shelf, folder, where)
+            return Study([*sheets, *_failure_sheets("In the way", obstacles)], obstacles)
+
+        fingerprints = [images.fingerprint for images in shelf.source(plan) if images]
+        obstacles = shelf.obstacles(plan)
+        reasons = listing([why.partition("\n")[0] for _, why in obstacles])
+        if all(shelf.refusal(*demand) for demand in plan.demands()):
+            raise InputError(f"None of the recipe's targets can be evaluated. --dry-run says more.{reasons}")
+        if obstacles:
+            note(f"The study goes on without the cells that these rule out:{reasons}")
+        with claim(folder):
+            work = _Work(plan, shelf, StudyFolder(folder, fingerprints), where, obstacles)
+            if distributed.size() > 1:
+                distributed.require_same("source images", fingerprints)
+                distributed.by_leader(lambda: work.folder.write_summary(plan.title, plan.runs, obstacles))
+                _Work(plan, shelf, work.folder, where, failures=[]).share_out()
+            return distributed.by_leader(work.finish)
+
+
+def _failure_sheets(title: str, failures: list[tuple[str, str]]) -> list[Sheet]:
+    lines = [[what, " ".join(why.split())] for what, why in failures]
+    return [Sheet(title, ["what", "why"], [], lines)] if lines else []
+
+
+@dataclass
+class _Work:
+    plan: Plan
+    shelf: Shelf
+    folder: StudyFolder
+    device: torch.device
+    failures: list[tuple[str, str]]
+    trained: list[Run] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+    analysis: list[Row] = field(default_factory=list)
+
+    def share_out(self) -> None:
+        """Each process takes whole runs and then whole jobs, so the figures are those of one process.
+
+        `finish` then finds the work done, but for what failed, which it tries again and reports.
+        """
+        waiting = list(self.plan.runs)
+        while ready := [run for run in waiting if not any(parent in waiting for parent in run.parents.values())]:
+            trained = distributed.share_out(self.try_training, ready)
+            self.trained += [run for run, whole in zip(ready, trained, strict=True) if whole]
+            waiting = [run for run in waiting if run not in ready]
+        by_folder: dict[Path, list[Job]] = {}  # a folder takes one writer at a time
+        for run in self.trained:
+            for job in self.plan.jobs_of(run):
+                by_folder.setdefault(self.folder.results(job), []).append(job)
+        distributed.share_out(lambda jobs: list(map(self.evaluate, jobs)), list(by_folder.values()))
+
+    def try_training(self, run: Run) -> bool:
+        with suppress(Exception):
+            self.train(run)
+            return True
+        return False
+
+    def finish(self) -> Study:
+        self.folder.write_summary(self.plan.title, self.plan.runs, self.failures)
+        for number, run in enumerate(self.plan.runs, 1):
+            note(f"Run {number} of {len(self.plan.runs)}: {run.label}")
+            try:
+                was_new = self.train(run)
+            except Exception as error:
+                self.fail(f"training {run.label}, and all of its cells", error)
+                continue
+            self.trained.append(run)
+            for job in self.plan.jobs_of(run):
+                self.evaluate(job)
+            if was_new and number < len(self.plan.runs):  # a study of days can be read as it goes
+                self.report(f"{self.plan.title} (unfinished: {number} of {len(self.plan.runs)} runs)")
+        try:
+            self.analyze()
+        except Exception as error:
+            self.fail("the analysis", error)
+        finished = self.report(self.plan.title)
+        note(f"The report is {self.folder.path / PAGE}")
+        return finished
+
+    def fail(self, what: str, error: Exception) -> None:
+        if out_of_memory(error):
+            error = InputError("Out of memory. Lower --image-size, --episodes or --set batch.")
+        why = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        note(f"Failed: {what}: {why if isinstance(error, InputError) else ''.join(traceback.format_exception(error))}")
+        self.failures.append((what, why))
+
+    def train(self, run: Run) -> bool:
+        """Whether there was anything to do."""
+        if self.folder.share_left(run) is None:
+            return False
+        if failed := [parent.label for parent in run.parents.values() if parent not in self.trained]:
+            raise InputError(f"It needs the run '{failed[0]}', which failed.")
+        start = {**run.defaults, **{role: self.folder.run(parent) for role, parent in run.parents.items()}}
+        if self.folder.training(run):  # its start is in its checkpoint, and the study's folder may have moved since
+            start = {}
+        source, options = self.shelf.path(self.plan.source), {**start, **run.settings, **self.plan.reading}
+        train(source, self.folder.run(run), resume=True, device=self.device, **options)
+        return True
+
+    def evaluate(self, job: Job) -> None:
+        job = replace(job, shots=[shot for shot in job.shots if not self.shelf.refusal(job.data, shot, job.options)])
+        if not job.shots:
+            return
+        try:
+            self.cells += self.cells_of(job)
+            return
+        except Exception as error:
+            if len(job.cells()) == 1:
+                self.fail(str(job), error)
+                return
+        for cell in job.cells():  # one by one, so that a head that fails does not take the others with it
+            self.evaluate(cell)
+
+    def cells_of(self, job: Job) -> list[Cell]:
+        run, adapter = self.folder.run(job.run), job.adapter
+        if self.plan.adapter_options:
+            own = load_model(run).adapter
+            adapter = self.plan.adapter_of(job, own.name if own else "none")
+        out, heads = self.folder.results(replace(job, adapter=adapter)), list(filter(None, job.heads))
+        asked: dict[str, Any] = {"head": heads, "adapter": adapter, "views": job.views, "shot": job.shots}
+        rows = evaluate(run, self.shelf.path(job.data), device=self.device, out=out, **asked, **job.options)
+        named = {"model": job.name or job.run.label, "data": job.data, "views_of_line": self.plan.views_of_line(job)}
+        start = {"init": self.folder.training(job.run.parents["init"])} if "init" in job.run.parents else {}
+        images = self.shelf.target(job.data, job.options)
+        return [Cell({**row, **named, "training": {**row["training"], **start}}, images, out) for row in rows]
+
+    def analyze(self) -> None:
+        if (asked := self.plan.analysis) is None:
+            return
+        options = {name: value for name, value in asked.items() if name != "data"}
+        targets = [name for name in asked["data"] if not self.shelf.refusal(name, options["shot"], options)]
+        if models := {run.label: self.folder.run(run) for run in self.trained}:
+            source, data = self.shelf.path(self.plan.source), list(map(self.shelf.path, targets))
+            self.analysis = analyze(models, source, data, self.folder.path / ANALYSIS, device=self.device, **options)
+
+    def report(self, title: str) -> Study:
+        rows, failed = [cell.row for cell in self.cells], _failure_sheets("Left out", self.failures)
+        measured = analysis_sheets(self.analysis) if self.analysis else []
+        results.write_rows(self.folder.path, rows)
+        self.folder.write_summary(title, self.plan.runs, self.failures)
+        write_reports(self.folder.path, self.cells, title, failed, measured)
+        return Study([*result_sheets(rows), *measured, *failed], self.failures, rows, self.analysis)

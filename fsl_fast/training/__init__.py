@@ -1,0 +1,1 @@
+"""`train` and `import-weights`: from a source's images to a checkpoint."""
