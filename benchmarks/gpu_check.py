@@ -164,7 +164,7 @@ def time_fine_tuning(device: str, seconds: float) -> Iterator[Row]:
     group = max(2, adapt.create("finetune").at_once(backbone, size, WAYS * (SHOTS + QUERIES)))
     labels = torch.arange(WAYS, device=device).repeat(SHOTS)
     images = torch.randn(group, len(labels), 3, size, size, device=device)
-    lessons = [adapt.Lesson(support, labels, WAYS, seed) for seed, support in enumerate(images)]
+    support_sets = [adapt.SupportSet(support, labels, WAYS, seed) for seed, support in enumerate(images)]
     with torch.no_grad():
         width = backbone(images[0]).shape[1]
 
@@ -178,7 +178,7 @@ def time_fine_tuning(device: str, seconds: float) -> Iterator[Row]:
                 optimizer.step()
 
     def stacked(epochs: int) -> None:
-        for _ in adapt.create("finetune", epochs=epochs).each(backbone, lessons):
+        for _ in adapt.create("finetune", epochs=epochs).each(backbone, support_sets):
             pass
 
     def episodes_an_hour(run: Callable[[int], None], episodes: int) -> float:

@@ -70,17 +70,17 @@ def training() -> Iterator[Race]:
 
 def fine_tuning() -> Iterator[Race]:
     """Ours includes its setting up and its dropout, and the peer neither."""
-    lesson = adapt.Lesson(torch.randn(24, 3, 84, 84), torch.arange(24) % 5, 5, seed=0)
+    support_set = adapt.SupportSet(torch.randn(24, 3, 84, 84), torch.arange(24) % 5, 5, seed=0)
     network = nn.Sequential(peers.resnet12(mct=True), nn.Linear(512, 5))
     optimizer = torch.optim.SGD(network.parameters(), 0.01)
 
     def eager() -> None:
         for chosen in torch.randperm(24).repeat(2).split(4):
             optimizer.zero_grad()
-            F.cross_entropy(network(lesson.support[chosen]), lesson.labels[chosen]).backward()
+            F.cross_entropy(network(support_set.support[chosen]), support_set.labels[chosen]).backward()
             optimizer.step()
 
-    ours = partial(adapt.create("finetune", epochs=2), backbones.create("resnet12-mct"), lesson)
+    ours = partial(adapt.create("finetune", epochs=2), backbones.create("resnet12-mct"), support_set)
     yield Race("TMHFS, a fine-tuning step", "eager PyTorch", *(time / 12 for time in best_seconds([ours, eager])))
 
 

@@ -132,15 +132,15 @@ def leave_memory(megabytes):
 
 def at_image(number, action):
     """A preparation: `action` as the image of that number is labelled."""
-    judge = runtime.Classifier.judge
+    predict_batches = runtime.Classifier.predict_batches
 
     def interrupted(self, images):
-        for count, outcome in enumerate(judge(self, images), 1):
+        for count, outcome in enumerate(predict_batches(self, images), 1):
             if count == number:
                 action()
             yield outcome
 
-    runtime.Classifier.judge = interrupted
+    runtime.Classifier.predict_batches = interrupted
 
 
 def training(data, out, more=""):

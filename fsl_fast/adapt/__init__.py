@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from fsl_fast.adapt.base import Adapter, Lesson
+from fsl_fast.adapt.base import Adapter, SupportSet
 from fsl_fast.adapt.batch_statistics import BatchStatistics
 from fsl_fast.adapt.finetune import FineTune
 from fsl_fast.adapt.maml import InnerLoop
 from fsl_fast.common.errors import unknown
 from fsl_fast.common.parts import build
 
-__all__ = ["ADAPTERS", "NONE", "Adapter", "Lesson", "create"]
+__all__ = ["ADAPTERS", "NONE", "Adapter", "SupportSet", "create"]
 
 NONE = "none"
 ADAPTERS: dict[str, type[Adapter]] = {

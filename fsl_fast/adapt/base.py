@@ -14,7 +14,7 @@ from fsl_fast.common.parts import Part, evaluating
 
 
 @dataclass(frozen=True)
-class Lesson:
+class SupportSet:
     """What an adapter may learn from. Images are normalised, and hold every view."""
 
     support: Tensor
@@ -31,17 +31,17 @@ class Adapter(Part):
     def check(self, backbone: Backbone, size: int, ways: int) -> None:
         """Refuse a size of image or a number of classes that cannot be adapted to."""
 
-    def forward(self, backbone: Backbone, lesson: Lesson) -> Backbone:
+    def forward(self, backbone: Backbone, support_set: SupportSet) -> Backbone:
         """An adapted copy, in eval mode. `backbone` stays as it was."""
         raise NotImplementedError
 
     def at_once(self, backbone: Backbone, size: int, images: int) -> int:
-        """How many lessons `each` should be given, when an episode holds this many images of `size` pixels."""
+        """How many support sets `each` should be given, when an episode holds this many images of `size` pixels."""
         return 1
 
-    def each(self, backbone: Backbone, lessons: Sequence[Lesson]) -> Iterator[Backbone]:
-        """What `forward` makes of each of several lessons of one shape."""
-        return (self(backbone, lesson) for lesson in lessons)
+    def each(self, backbone: Backbone, support_sets: Sequence[SupportSet]) -> Iterator[Backbone]:
+        """What `forward` makes of each of several support sets of one shape."""
+        return (self(backbone, support_set) for support_set in support_sets)
 
 
 class Classified(Backbone):

@@ -6,7 +6,7 @@ import copy
 
 import torch
 
-from fsl_fast.adapt.base import Adapter, Lesson, take_statistics
+from fsl_fast.adapt.base import Adapter, SupportSet, take_statistics
 from fsl_fast.backbones import Backbone
 
 
@@ -14,8 +14,8 @@ class BatchStatistics(Adapter):
     transductive = True
     classifies = False
 
-    def forward(self, backbone: Backbone, lesson: Lesson) -> Backbone:
-        assert lesson.queries is not None
+    def forward(self, backbone: Backbone, support_set: SupportSet) -> Backbone:
+        assert support_set.queries is not None
         adapted = copy.deepcopy(backbone).eval()
-        take_statistics(adapted, torch.cat([lesson.support, lesson.queries]))
+        take_statistics(adapted, torch.cat([support_set.support, support_set.queries]))
         return adapted

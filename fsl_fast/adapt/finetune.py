@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.adapt.base import Adapter, Classified, Lesson, batch_norms
+from fsl_fast.adapt.base import Adapter, Classified, SupportSet, batch_norms
 from fsl_fast.adapt.memory import group_size
-from fsl_fast.adapt.replay import Replayed
+from fsl_fast.adapt.replay import CudaGraphStep
 from fsl_fast.adapt.stack import Stack, can_stack
 from fsl_fast.backbones import VECTOR, Backbone
 from fsl_fast.common.errors import InputError
@@ -52,32 +52,43 @@ class FineTune(Adapter):
     def at_once(self, backbone: Backbone, size: int, images: int) -> int:
         return group_size(backbone, size, self.batch, images)
 
-    def forward(self, backbone: Backbone, lesson: Lesson) -> Backbone:
-        (adapted,) = self.each(backbone, [lesson])
+    def forward(self, backbone: Backbone, support_set: SupportSet) -> Backbone:
+        (adapted,) = self.each(backbone, [support_set])
         return adapted
 
-    def each(self, backbone: Backbone, lessons: Sequence[Lesson]) -> Iterator[Backbone]:
+    def each(self, backbone: Backbone, support_sets: Sequence[SupportSet]) -> Iterator[Backbone]:
         on_gpu = backbone.device.type == "cuda"
-        stacks = (on_gpu or len(lessons) > 1) and can_stack(backbone, lessons[0].support.shape[-1])
-        for group in [lessons] if stacks else [[lesson] for lesson in lessons]:
+        stacks = (on_gpu or len(support_sets) > 1) and can_stack(backbone, support_sets[0].support.shape[-1])
+        for group in [support_sets] if stacks else [[support_set] for support_set in support_sets]:
             stack, weight, bias = self.fit(backbone, group, captured=stacks and on_gpu)
             for episode in range(len(group)):
                 body = stack.copy_into(copy.deepcopy(backbone), episode)
                 yield Classified(body, weight[episode], bias[episode]).eval()
 
-    def draw(self, lesson: Lesson, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def draw(self, support_set: SupportSet, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The classifier's weight and bias, the order [epochs,S], and a seed for dropout."""
-        with seeded(lesson.seed, torch.device("cpu")), torch.no_grad():
-            weight, bias = LearnedStart(width, lesson.ways).to(lesson.support).dealt(lesson.labels, lesson.ways)
-            order = torch.stack([torch.randperm(len(lesson.labels)) for _ in range(self.epochs)])
+        with seeded(support_set.seed, torch.device("cpu")), torch.no_grad():
+            weight, bias = (
+                LearnedStart(width, support_set.ways)
+                .to(support_set.support)
+                .dealt(support_set.labels, support_set.ways)
+            )
+            order = torch.stack([torch.randperm(len(support_set.labels)) for _ in range(self.epochs)])
             return weight, bias, order.to(weight.device), torch.randint(2**62, ())
 
-    def fit(self, backbone: Backbone, lessons: Sequence[Lesson], captured: bool) -> tuple[Stack, Tensor, Tensor]:
+    def fit(
+        self, backbone: Backbone, support_sets: Sequence[SupportSet], captured: bool
+    ) -> tuple[Stack, Tensor, Tensor]:
         """The trained stack, and its classifiers' `weight [G,ways,D]` and `bias [G,ways]`."""
-        ((width,),) = backbone.shapes([VECTOR], lessons[0].support.shape[-1])
-        weight, bias, orders, seeds = map(torch.stack, zip(*(self.draw(one, width) for one in lessons), strict=True))
-        support, labels = torch.stack([one.support for one in lessons]), torch.stack([one.labels for one in lessons])
-        episodes = torch.arange(len(lessons), device=backbone.device)
+        ((width,),) = backbone.shapes([VECTOR], support_sets[0].support.shape[-1])
+        weight, bias, orders, seeds = map(
+            torch.stack, zip(*(self.draw(one, width) for one in support_sets), strict=True)
+        )
+        support, labels = (
+            torch.stack([one.support for one in support_sets]),
+            torch.stack([one.labels for one in support_sets]),
+        )
+        episodes = torch.arange(len(support_sets), device=backbone.device)
         stack = Stack(backbone, seeds.tolist())
         classifier = {"lr": self.head_lr, "momentum": 0.9, "dampening": 0.9, "weight_decay": 0.001}
         optimizer = torch.optim.SGD(stack.parameters(), lr=self.rate_for(backbone))
@@ -91,11 +102,11 @@ class FineTune(Adapter):
             optimizer.step()
             optimizer.zero_grad()
 
-        take_step: Callable[[Tensor], None] = Replayed(step, backbone.device) if captured else step
+        take_step: Callable[[Tensor], None] = CudaGraphStep(step, backbone.device) if captured else step
         # Only a network that cannot be stacked, and so is alone here, draws from torch's common stream.
         with seeded(int(seeds[0]) + 1, backbone.device), torch.enable_grad():
             for order in orders.permute(1, 2, 0):
                 for chosen in order.split(self.batch):
-                    stack.chance.redraw(len(chosen))
+                    stack.noise_source.redraw(len(chosen))
                     take_step(chosen)
         return stack, weight, bias

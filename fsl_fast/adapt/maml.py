@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsl_fast.adapt.base import Adapter, Classified, Lesson, batch_norms, take_statistics
+from fsl_fast.adapt.base import Adapter, Classified, SupportSet, batch_norms, take_statistics
 from fsl_fast.backbones import VECTOR, Backbone
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.options import Count
@@ -43,29 +43,29 @@ class InnerLoop(Adapter):
         self.start.check(self, backbone.shapes([VECTOR], size)[0][0], ways)
 
     def descend(
-        self, body: nn.Module, lesson: Lesson, steps: int, second_order: bool
+        self, body: nn.Module, support_set: SupportSet, steps: int, second_order: bool
     ) -> tuple[Weights, Tensor, Tensor]:
         """The body's weights, and the classifier's weight and bias, after `steps` steps."""
         names = [name for name, _ in body.named_parameters()]
-        values = [*body.parameters(), *self.start.dealt(lesson.labels, lesson.ways)]
+        values = [*body.parameters(), *self.start.dealt(support_set.labels, support_set.ways)]
         rates = [self.rate] * len(names) + [self.head_rate] * 2
         for _ in range(steps):
             if not second_order:
                 values = [value.detach().requires_grad_() for value in values]
-            logits = classifier(body, dict(zip(names, values, strict=False)), *values[-2:])(lesson.support)
-            loss = F.cross_entropy(logits, lesson.labels)
+            logits = classifier(body, dict(zip(names, values, strict=False)), *values[-2:])(support_set.support)
+            loss = F.cross_entropy(logits, support_set.labels)
             gradients = torch.autograd.grad(loss, values, create_graph=second_order, materialize_grads=True)
             values = [value - rate * gradient for value, rate, gradient in zip(values, rates, gradients, strict=True)]
         return dict(zip(names, values, strict=False)), values[-2], values[-1]
 
-    def forward(self, backbone: Backbone, lesson: Lesson) -> Backbone:
+    def forward(self, backbone: Backbone, support_set: SupportSet) -> Backbone:
         body = copy.deepcopy(backbone).eval()
         for layer in batch_norms(body):
             layer.train()
         with torch.enable_grad():
-            weights, weight, bias = self.descend(body, lesson, self.steps, second_order=False)
+            weights, weight, bias = self.descend(body, support_set, self.steps, second_order=False)
         body.load_state_dict(weights, strict=False)
-        take_statistics(body, lesson.support if lesson.queries is None else lesson.queries)
+        take_statistics(body, support_set.support if support_set.queries is None else support_set.queries)
         return Classified(body, weight, bias).eval()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 STEPS_BEFORE_CAPTURE = 2
 
 
-class Replayed:
+class CudaGraphStep:
     """Calls `step(indices)`, from a graph for each shape of `indices`. Every call takes exactly one step.
 
     `step` must not wait for the GPU, and must keep whatever changes between calls in tensors that stay in place.

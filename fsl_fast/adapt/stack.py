@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fsl_fast.adapt.chance import Chance, draw_from
+from fsl_fast.adapt.chance import DropoutNoise, draw_from
 from fsl_fast.backbones import Backbone
 from fsl_fast.common.errors import out_of_memory
 from fsl_fast.common.parts import seeded
@@ -24,9 +24,9 @@ class Stack(nn.Module):
     def __init__(self, backbone: Backbone, seeds: Sequence[int]) -> None:
         super().__init__()
         self.count = len(seeds)
-        self.chance = Chance(seeds, backbone.device)
+        self.noise_source = DropoutNoise(seeds, backbone.device)
         self.wide = copy.deepcopy(backbone).train().requires_grad_()
-        draw_from(self.chance, self.wide)
+        draw_from(self.noise_source, self.wide)
         if self.count > 1:
             _widen(self.wide, self.count)
         # cuDNN's tensor-core convolutions would otherwise transpose every map on the way in and on the way out.

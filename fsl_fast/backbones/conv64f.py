@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones.base import Staged
 from fsl_fast.backbones.layers import ConvBN
-from fsl_fast.common.options import Share
+from fsl_fast.common.options import Fraction
 
 Pools = Annotated[int, lambda value: value <= 4, "a whole number from 0 to 4"]
 
@@ -16,7 +16,7 @@ Pools = Annotated[int, lambda value: value <= 4, "a whole number from 0 to 4"]
 class Conv64F(Staged):
     """The first `pools` blocks halve the map. `slope` is that of a leaky ReLU. The vector is the flattened map."""
 
-    def __init__(self, *, slope: Share = 0.0, pools: Pools = 4, dropout: Share = 0.0) -> None:
+    def __init__(self, *, slope: Fraction = 0.0, pools: Pools = 4, dropout: Fraction = 0.0) -> None:
         super().__init__(
             [
                 nn.Sequential(

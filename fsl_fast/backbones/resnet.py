@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones.base import Staged
 from fsl_fast.backbones.layers import ConvBN, draw_convolutions
-from fsl_fast.common.options import Count, Share
+from fsl_fast.common.options import Count, Fraction
 
 
 class BasicBlock(nn.Module):
@@ -29,11 +29,11 @@ def _resnet(stem: nn.Module, depth: int, last_stride: int, dropout: float) -> St
     return network
 
 
-def resnet10(*, last_stride: Count = 2, dropout: Share = 0.0) -> Staged:
+def resnet10(*, last_stride: Count = 2, dropout: Fraction = 0.0) -> Staged:
     stem = nn.Sequential(ConvBN(3, 64, 7, stride=2), nn.MaxPool2d(3, 2, 1), nn.ReLU())
     return _resnet(stem, 1, last_stride, dropout)
 
 
-def resnet18(*, last_stride: Count = 2, dropout: Share = 0.0) -> Staged:
+def resnet18(*, last_stride: Count = 2, dropout: Fraction = 0.0) -> Staged:
     """The few-shot form, whose stem keeps the image's size. ImageNet's is timm/resnet18."""
     return _resnet(nn.Sequential(ConvBN(3, 64, slope=0.0)), 2, last_stride, dropout)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones.base import Staged
 from fsl_fast.backbones.layers import ConvBN, DropBlock, draw_convolutions
-from fsl_fast.common.options import Share
+from fsl_fast.common.options import Fraction
 
 
 class Block(nn.Module):
@@ -22,7 +22,7 @@ class Block(nn.Module):
         return self.drop(self.third(self.second(self.first(x)), self.skip(x)))
 
 
-def resnet12(*, dropout: Share = 0.1) -> Staged:
+def resnet12(*, dropout: Fraction = 0.1) -> Staged:
     blocks = []
     for index, (inputs, width) in enumerate(pairwise([3, 64, 160, 320, 640])):
         main = [ConvBN(before, width, slope=0.1) for before in (inputs, width)]
@@ -34,7 +34,7 @@ def resnet12(*, dropout: Share = 0.1) -> Staged:
     return network
 
 
-def resnet12_mct(*, dropout: Share = 0.1) -> Staged:
+def resnet12_mct(*, dropout: Fraction = 0.1) -> Staged:
     blocks = []
     for inputs, width in pairwise([3, 64, 128, 256, 512]):
         layer = partial(ConvBN, outputs=width, bias=True, eps=2e-5)

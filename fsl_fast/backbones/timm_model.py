@@ -13,7 +13,7 @@ from torch import Tensor
 from fsl_fast.backbones.base import EVERY_STAGE, Backbone
 from fsl_fast.backbones.layers import use_winograd
 from fsl_fast.common.errors import InputError, out_of_memory
-from fsl_fast.common.options import Count, Share
+from fsl_fast.common.options import Count, Fraction
 from fsl_fast.images import Preprocessing
 
 LARGEST_DEFAULT_SIZE = 224
@@ -33,7 +33,7 @@ def published_config(name: str) -> Any:
 class TimmModel(Backbone):
     """`size` builds a model with position embeddings for that many pixels; other models take any size."""
 
-    def __init__(self, name: str, pretrained: bool, *, size: Count | None = None, dropout: Share = 0.0) -> None:
+    def __init__(self, name: str, pretrained: bool, *, size: Count | None = None, dropout: Fraction = 0.0) -> None:
         super().__init__()
         config = published_config(name)
         size = size or min(config.input_size[-1], LARGEST_DEFAULT_SIZE)

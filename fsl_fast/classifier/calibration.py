@@ -16,7 +16,7 @@ from fsl_fast.classifier.held_out import THINNINGS, thinned
 from fsl_fast.heads.base import squared_distances
 from fsl_fast.heads.mix_ridge import standardise
 
-# Limits on the sharpness, in units of the scores' own spread. The lower keeps the labels apart in float32.
+# Limits on the inverse temperature, in units of the scores' spread. The lower keeps the labels apart in float32.
 FLATTEST, SHARPEST = 0.05, 50.0
 DOUBT = 0.25  # imagined images, as many wrong as right, that join the held-out ones
 ADAPTED_LEAD = 6.0  # in logits; an adapted network pulls its support apart, however hard the classes are
@@ -38,7 +38,7 @@ def centred_scores(scores: Tensor) -> tuple[Tensor, float]:
     return centred, float(centred.square().mean().sqrt()) or 1.0
 
 
-def fit_sharpness(scores: Tensor, labels: Tensor) -> float:
+def fit_inverse_temperature(scores: Tensor, labels: Tensor) -> float:
     """The factor on `scores [n,ways]` that makes `labels` likeliest.
 
     As in Platt's method, a label is not wholly trusted, so that a few scores, all right, give no certainty.
@@ -55,7 +55,7 @@ def fit_sharpness(scores: Tensor, labels: Tensor) -> float:
     return math.exp(best.x) / spread
 
 
-def guess_sharpness(scores: Tensor, labels: Tensor, wanted_lead: float) -> float:
+def guess_inverse_temperature(scores: Tensor, labels: Tensor, wanted_lead: float) -> float:
     """The factor under which the very images that were fitted lead the other classes by `wanted_lead`, in logits."""
     ways = scores.shape[1]
     lead = float((scores.gather(1, labels[:, None]) - scores).double().mean()) * ways / (ways - 1)
@@ -89,7 +89,7 @@ def distances_between_examples(vectors: Tensor, support: Support) -> Tensor:
     return between.scatter_reduce_(1, support.groups.expand_as(to_images), to_images, "amin").fill_diagonal_(torch.inf)
 
 
-def fit_reach(between: Tensor, labels: Tensor, seed: int) -> list[float]:
+def fit_novelty_thresholds(between: Tensor, labels: Tensor, seed: int) -> list[float]:
     """For each class, the distance that a new image of it seldom passes, from `distances_between_examples`.
 
     The more images a class has, the nearer the nearest is. So each size of class gets its limit from supports that are

@@ -11,7 +11,7 @@ from fsl_fast.classifier.calibration import FLATTEST, SHARPEST, centred_scores, 
 from fsl_fast.classifier.file import Estimate, Support, Suspect
 
 WRONG_LABELS = 0.05  # the share that is expected before the images are seen
-SHARPNESSES = 60  # on the grid over which the unknown one is averaged
+GRID_POINTS = 60  # on the grid over which the unknown one is averaged
 # Held-out errors come in pairs, each image drawing the other astray, and so vary more than independent ones.
 DESIGN_EFFECT = 1.25
 
@@ -28,11 +28,16 @@ def chances_of_wrong_labels(scores: Tensor, labels: Tensor) -> np.ndarray:
     """[n], by Bayes' rule from held-out `scores [n,ways]`, if a wrong label is any of the others alike.
 
     Where the head often errs, it takes more to doubt a label than that the head disagrees with it. The calibration's
-    sharpness would not do here, since the wrong labels themselves have flattened it.
+    temperature would not do here, since the wrong labels themselves have flattened it.
     """
     centred, spread = centred_scores(scores)
-    grid = np.geomspace(FLATTEST, SHARPEST, SHARPNESSES) / spread
-    own = torch.stack([(sharpness * centred).softmax(1).gather(1, labels.cpu()[:, None])[:, 0] for sharpness in grid])
+    grid = np.geomspace(FLATTEST, SHARPEST, GRID_POINTS) / spread
+    own = torch.stack(
+        [
+            (inverse_temperature * centred).softmax(1).gather(1, labels.cpu()[:, None])[:, 0]
+            for inverse_temperature in grid
+        ]
+    )
     if_right, if_wrong = (1 - WRONG_LABELS) * own, WRONG_LABELS * (1 - own) / (scores.shape[1] - 1)
     posterior = (if_right + if_wrong).log().sum(1).softmax(0)
     return (posterior @ (if_wrong / (if_right + if_wrong))).numpy()

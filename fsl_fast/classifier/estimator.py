@@ -34,7 +34,7 @@ from fsl_fast.images.reading import check_bit_depth
 from fsl_fast.images.sources import is_path, list_sources
 from fsl_fast.model import Model
 from fsl_fast.ops import Episodes
-from fsl_fast.runtime.predictor import Judged, Predictions, Predictor
+from fsl_fast.runtime.predictor import BatchOutcome, Predictions, Predictor
 from fsl_fast.store.checkpoints import load_model, model_files
 
 DEFAULT_MODEL = "timm/vit_small_patch14_dinov2.lvd142m"
@@ -152,7 +152,7 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
         return self.classifier_.model.preprocessing.pixels(image)
 
     @torch.no_grad()
-    def judge(self, images: Iterator[np.ndarray]) -> Iterator[Judged]:
+    def predict_batches(self, images: Iterator[np.ndarray]) -> Iterator[BatchOutcome]:
         decision = fitting.Decision(self.classifier_)
         head, examples = self.classifier_.model.head, self.classifier_.support.examples
         if self.transductive:

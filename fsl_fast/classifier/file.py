@@ -22,6 +22,13 @@ from fsl_fast.model import Model, fill
 from fsl_fast.store import tensor_file
 
 KIND = "classifier"
+# The name in the file of each field of a `Calibration`.
+CALIBRATION_KEYS = {
+    "inverse_temperature": "sharpness",
+    "offsets": "offsets",
+    "novelty_thresholds": "reach",
+    "held_out": "held_out",
+}
 Label = str | int | float | bool
 
 
@@ -66,12 +73,12 @@ class Support:
 
 @dataclass(frozen=True)
 class Calibration:
-    """probabilities = softmax(sharpness * (scores - offsets)), and novelty is the least distance / reach."""
+    """probabilities = softmax(inverse_temperature * (scores - offsets)); novelty is the least distance / threshold."""
 
-    sharpness: float
+    inverse_temperature: float
     offsets: list[float]  # what each class's score owes to its number of images
-    reach: list[float]  # of each class's images; a small class must reach further to cover as much
-    held_out: bool  # whether held-out scores set the sharpness; otherwise it is a guess
+    novelty_thresholds: list[float]  # for each class; a small one needs a wider threshold to cover as much
+    held_out: bool  # whether held-out scores set the temperature; otherwise it is a guess
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,7 @@ def save_classifier(path: Path, classifier: Classifier) -> None:
         "preprocessing": asdict(model.preprocessing),
         "features": _described(kept_features(model.head)),
         "support": {"classes": support.classes, "paths": support.paths, "digests": support.digests},
-        "calibration": asdict(classifier.calibration),
+        "calibration": {key: getattr(classifier.calibration, field) for field, key in CALIBRATION_KEYS.items()},
         "estimate": estimate and asdict(estimate),
         "settings": classifier.settings,
     }
@@ -185,14 +192,14 @@ def _restore(path: Path, description: dict[str, Any], tensors: dict[str, Tensor]
         Model(backbone.eval(), Preprocessing(**description["preprocessing"]), head),
         Support(**description["support"], **by_image, features=features),
         tensor_file.section(tensors, "fitted"),
-        Calibration(**description["calibration"]),
+        Calibration(**{field: description["calibration"][key] for field, key in CALIBRATION_KEYS.items()}),
         estimate and Estimate(**{**estimate, "suspects": [Suspect(**one) for one in estimate["suspects"]]}),
         description["settings"],
     )
 
 
 def _migrate_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """It has one reach for all classes, and its head was fitted on each image as an example of its own."""
+    """It has one novelty threshold for all classes, and its head was fitted on each image as an example of its own."""
     calibration, labels = description["calibration"], tensors["support.labels"]
     calibration["reach"] = [calibration["reach"]] * len(description["support"]["classes"])
     tensors["support.spectra"] = torch.zeros(len(labels), 0, device=labels.device)

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_fast import backbones
-from fsl_fast.adapt import Adapter, Lesson
+from fsl_fast.adapt import Adapter, SupportSet
 from fsl_fast.adapt.base import Classified
 from fsl_fast.backbones import LOGITS, VECTOR
 from fsl_fast.classifier import calibration
 from fsl_fast.classifier.estimate import estimate
 from fsl_fast.classifier.file import Calibration, Classifier, Examples, Label, Support, kept_features
-from fsl_fast.classifier.held_out import HeldOut, deal, hold_out, hold_out_evenly, score_folds
+from fsl_fast.classifier.held_out import HeldOut, hold_out, hold_out_evenly, score_folds, stratified_folds
 from fsl_fast.classifier.near_copies import SPECTRUM, WithSpectrum, class_sizes, group_near_copies
 from fsl_fast.classifier.size_offsets import size_offsets
 from fsl_fast.common.errors import InputError, listing
@@ -38,14 +38,14 @@ class Decision(nn.Module):
         self.head, self.fitted, self.calibration = classifier.model.head, classifier.fitted, classifier.calibration
         self.known = vectors_of(self.head, classifier.support.features)
         self.offsets = self.known.new_tensor(self.calibration.offsets)
-        self.reach = self.known.new_tensor(self.calibration.reach)[classifier.support.labels]
+        self.novelty_thresholds = self.known.new_tensor(self.calibration.novelty_thresholds)[classifier.support.labels]
 
     def forward(self, features: Features) -> tuple[Tensor, Tensor]:
         return self.weigh(self.head.score(self.fitted, features[: len(self.head.needs)]), features)
 
     def weigh(self, scores: Tensor, features: Features) -> tuple[Tensor, Tensor]:
-        novelty = (calibration.distances(vectors_of(self.head, features), self.known) / self.reach).amin(1)
-        return (self.calibration.sharpness * (scores - self.offsets)).softmax(1), novelty
+        novelty = (calibration.distances(vectors_of(self.head, features), self.known) / self.novelty_thresholds).amin(1)
+        return (self.calibration.inverse_temperature * (scores - self.offsets)).softmax(1), novelty
 
 
 def vectors_of(head: Head, features: Features) -> Tensor:
@@ -122,7 +122,7 @@ def fit_adapted(
         # Training magnifies even the rounding of a sum over the classes, so they are numbered without their names.
         places = order_of_appearance(before.labels, len(before.classes))
         adapted = adapter(
-            model.backbone, Lesson(seen, places[before.labels[rows]].repeat(len(views)), len(places), seed)
+            model.backbone, SupportSet(seen, places[before.labels[rows]].repeat(len(views)), len(places), seed)
         )
         if isinstance(adapted, Classified):
             adapted = Classified(adapted.body, adapted.weight[places], adapted.bias[places]).eval()
@@ -133,7 +133,7 @@ def fit_adapted(
     def distances_in(support: Support) -> Tensor:
         return calibration.distances_between_examples(vectors_of(head, support.features), support)
 
-    folds, scores = deal(before.examples.labels, settings["folds"]), []
+    folds, scores = stratified_folds(before.examples.labels, settings["folds"]), []
     if folds:
         note(f"The estimate needs {len(folds)} more runs of '{adapter.name}'. --folds 0 does without it.")
     with bar(f"{images.name}: {adapter.name}", len(folds) + 1) as advance:
@@ -177,9 +177,11 @@ def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classif
     if not old.adapted:
         return fit_head(model, support, old.settings)
     # The backbone knows the old labels, so no image can be held out of it any more.
-    old_reach = dict(zip(known.classes, old.calibration.reach, strict=True))
-    reach = [old_reach.get(name, max(old.calibration.reach)) for name in support.classes]
-    kept = replace(old.calibration, offsets=[0.0] * len(support.classes), reach=reach, held_out=False)
+    old_thresholds = dict(zip(known.classes, old.calibration.novelty_thresholds, strict=True))
+    novelty_thresholds = [old_thresholds.get(name, max(old.calibration.novelty_thresholds)) for name in support.classes]
+    kept = replace(
+        old.calibration, offsets=[0.0] * len(support.classes), novelty_thresholds=novelty_thresholds, held_out=False
+    )
     return Classifier(model, support, _fit(model.head, support, old.settings), kept, None, old.settings)
 
 
@@ -244,14 +246,21 @@ def _calibrated(
 ) -> Classifier:
     head, examples, fitted, summary = model.head, support.examples, _fit(model.head, support, settings), None
     if held:
-        sharpness = calibration.fit_sharpness((even or held).scores, examples.labels[(even or held).rows])
-        summary = estimate(support, held.rows, sharpness * held.scores, held.method)
+        inverse_temperature = calibration.fit_inverse_temperature(
+            (even or held).scores, examples.labels[(even or held).rows]
+        )
+        summary = estimate(support, held.rows, inverse_temperature * held.scores, held.method)
     else:
         own_scores = head.score(fitted, examples.features[: len(head.needs)])
         vectors = vectors_of(head, examples.originals)
         lead = calibration.ADAPTED_LEAD if adapted else calibration.one_shot_lead(vectors)
-        sharpness = calibration.guess_sharpness(own_scores, examples.labels, lead)
-    reach = calibration.fit_reach(between, examples.labels, settings["seed"])
+        inverse_temperature = calibration.guess_inverse_temperature(own_scores, examples.labels, lead)
+    novelty_thresholds = calibration.fit_novelty_thresholds(between, examples.labels, settings["seed"])
     return Classifier(
-        model, support, fitted, Calibration(sharpness, offsets.tolist(), reach, held is not None), summary, settings
+        model,
+        support,
+        fitted,
+        Calibration(inverse_temperature, offsets.tolist(), novelty_thresholds, held is not None),
+        summary,
+        settings,
     )

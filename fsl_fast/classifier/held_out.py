@@ -24,7 +24,7 @@ class HeldOut(NamedTuple):
     method: str
 
 
-def deal(labels: Tensor, folds: int) -> list[Tensor]:
+def stratified_folds(labels: Tensor, folds: int) -> list[Tensor]:
     """Rows, dealt round so that no fold takes a whole class. A class's only example is in no fold."""
     spare = (labels.bincount()[labels] > 1).nonzero()[:, 0]
     return [spare[first::folds] for first in range(min(folds, len(spare)))]
@@ -61,7 +61,7 @@ def score_supports(head: Head, examples: Examples, support: Tensor, query: Tenso
 
 
 def score_folds(head: Head, examples: Examples, folds: Sequence[Tensor], seed: int) -> Tensor:
-    """[n,ways] for the rows of the folds, in their order. Larger folds come first, as `deal` leaves them."""
+    """[n,ways] for the rows of the folds, in their order. Larger folds must come first."""
     scores = []
     for size in dict.fromkeys(map(len, folds)):
         query = torch.stack([fold for fold in folds if len(fold) == size])
@@ -74,7 +74,7 @@ def hold_out(head: Head, examples: Examples, seed: int) -> HeldOut | None:
     """The head is fitted anew for each fold, so nothing that it chooses has seen the fold's labels."""
     count = len(examples.labels)
     singly = count <= MOST_LEFT_OUT_SINGLY
-    if not (folds := deal(examples.labels, count if singly else FOLDS_BEYOND)):
+    if not (folds := stratified_folds(examples.labels, count if singly else FOLDS_BEYOND)):
         return None
     method = "leave-one-out" if singly else f"{len(folds)}-fold"
     return HeldOut(torch.cat(folds), score_folds(head, examples, folds, seed), method)
@@ -85,5 +85,5 @@ def hold_out_evenly(head: Head, examples: Examples, seed: int) -> HeldOut | None
     counts = examples.labels.bincount()
     if not 1 < int(counts.min()) == int(counts.max()) <= FOLDS_BEYOND:
         return None
-    folds = deal(examples.labels, int(counts.max()))
+    folds = stratified_folds(examples.labels, int(counts.max()))
     return HeldOut(torch.cat(folds), score_folds(head, examples, folds, seed), f"{len(folds)}-fold")

@@ -34,9 +34,9 @@ def study(
 ) -> None:
     """Train, evaluate and report a whole table. If any of it fails, the rest is done and the exit status is 2."""
     done = fsl_fast.study(**{**locals(), "changes": parse_pairs(changes or [])})
-    from fsl_fast.reports.terminal import print_sheets
+    from fsl_fast.reports.terminal import print_tables
 
-    print_sheets(done.sheets)
+    print_tables(done.sheets)
     raise typer.Exit(2 if done.failures and not dry_run else 0)
 
 
@@ -61,7 +61,7 @@ def analyze(
 ) -> None:
     """Measure features on each target: KL from the source, D1, V and r; plot t-SNE, and KL against accuracy."""
     rows = fsl_fast.analyze(**locals())
-    from fsl_fast.reports.analysis import analysis_sheets
-    from fsl_fast.reports.terminal import print_sheets
+    from fsl_fast.reports.analysis import analysis_tables
+    from fsl_fast.reports.terminal import print_tables
 
-    print_sheets(analysis_sheets(rows))
+    print_tables(analysis_tables(rows))

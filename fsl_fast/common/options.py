@@ -14,7 +14,7 @@ from fsl_fast.common.errors import InputError, unknown
 # A number's annotation holds its test and the words for it. A bare int or float must not be negative.
 Count = Annotated[int, lambda value: value >= 1, "a whole number, 1 or more"]
 Positive = Annotated[float, lambda value: value > 0, "a number above 0"]
-Share = Annotated[float, lambda value: value < 1, "a number from 0 to under 1"]
+Fraction = Annotated[float, lambda value: value < 1, "a number from 0 to under 1"]
 _WORDS = {int: "a whole number, 0 or more", float: "a number, 0 or more", bool: "true or false", str: "text"}
 # torch holds whole numbers in int64 and seeds in uint64. It computes in float32, which ends near 3e38.
 LARGEST = {int: 2**63 - 1, float: 1e30}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast import backbones, distributed
-from fsl_fast.adapt import Adapter, Lesson
+from fsl_fast.adapt import Adapter, SupportSet
 from fsl_fast.backbones import Backbone
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.progress import bar
@@ -209,15 +209,15 @@ def _prepared(
         yield from zip(map(draw, episodes), repeat(backbones.freeze(backbone)))
         return
 
-    def lesson(episode: Episodes, pixels: Tensor) -> Lesson:
+    def support_set(episode: Episodes, pixels: Tensor) -> SupportSet:
         support_size = episode.support.shape[1]
         support = normalise(pixels[:, :support_size].flatten(0, 1), preprocessing)
         queries = normalise(pixels[:, support_size:].flatten(0, 1), preprocessing) if adapter.transductive else None
         labels = episode.labels[0].repeat(len(views)).to(device)
-        return Lesson(support, labels, episode.ways, seed_of(episode), queries)
+        return SupportSet(support, labels, episode.ways, seed_of(episode), queries)
 
     at_once = adapter.at_once(backbone, preprocessing.size, len(views) * episode_size)
     while group := list(islice(episodes, at_once)):
         drawn = list(map(draw, group))
-        adapted = adapter.each(backbone, list(map(lesson, group, drawn)))
+        adapted = adapter.each(backbone, list(map(support_set, group, drawn)))
         yield from zip(drawn, map(backbones.freeze, adapted), strict=True)

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from fsl_fast.common.options import Positive, Share
+from fsl_fast.common.options import Fraction, Positive
 from fsl_fast.heads.base import Features, Fitted, VectorHead, class_means, signed_power, squared_distances, unit
 from fsl_fast.ops.episodes import membership
 
@@ -50,7 +50,7 @@ class PTMAP(VectorHead):
         self,
         *,
         steps: int = 10,
-        rate: Share = 0.2,
+        rate: Fraction = 0.2,
         sharpness: Positive = 10.0,
         power: Positive = 0.5,
         centre: bool = True,

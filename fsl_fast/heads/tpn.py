@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones import MAP
 from fsl_fast.backbones.layers import Conv
-from fsl_fast.common.options import Count, Positive, Share
+from fsl_fast.common.options import Count, Fraction, Positive
 from fsl_fast.heads.base import Features, Fitted, Shapes, VectorHead, nearest, squared_distances, unit, wrong_size
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import membership
@@ -48,7 +48,7 @@ class TPN(VectorHead):
         self,
         *,
         neighbours: Count = 20,
-        alpha: Share = 0.99,
+        alpha: Fraction = 0.99,
         channels: Count | None = None,
         side: Count | None = None,
         sigma: Positive = 0.25,

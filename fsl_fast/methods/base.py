@@ -102,7 +102,7 @@ class Method(nn.Module, Generic[R]):
         """The feature that the loss sees."""
         return self.projector(self.backbone.extract(images, [self.projects])[0])
 
-    def settle(self) -> None:
+    def sync_backbone(self) -> None:
         """Bring `backbone` up to date before it is tested or saved, where training changes something else."""
 
     def learn_from(self, teacher: Method[Any]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fsl_fast import heads, ops
 from fsl_fast.backbones import VECTOR
 from fsl_fast.common.errors import InputError
-from fsl_fast.common.options import Count, Share
+from fsl_fast.common.options import Count, Fraction
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.local_crops import local_crops
 from fsl_fast.methods.recipe import PretrainedRecipe
@@ -26,7 +26,7 @@ class LDPNetRecipe(PretrainedRecipe):
     epochs: Count = 100
     augmentation: str = "jitter-flip"
     crops: Count = 6
-    teacher_momentum: Share = 0.998
+    teacher_momentum: Fraction = 0.998
     self_weight: float = 1.0
     cross_weight: float = 0.15
 

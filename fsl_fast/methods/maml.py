@@ -46,8 +46,8 @@ class MAML(Method[MAMLRecipe]):
         # Fused attention has no second derivative, and an op's kernel gets one by running its reference as well.
         with sdpa_kernel(SDPBackend.MATH), ops.backend("reference"), full_precision(batch.images):
             for support, labels, query in zip(episodes.support, episodes.labels, episodes.query, strict=True):
-                lesson = adapt.Lesson(batch.images[support], labels, episodes.ways, seed=0)
-                adapted = self.adapter.descend(body, lesson, self.recipe.inner_steps, second_order=True)
+                support_set = adapt.SupportSet(batch.images[support], labels, episodes.ways, seed=0)
+                adapted = self.adapter.descend(body, support_set, self.recipe.inner_steps, second_order=True)
                 scores.append(classifier(body, *adapted)(batch.images[query]))
         return batch.query_loss(torch.stack(scores))
 

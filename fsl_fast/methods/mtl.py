@@ -65,5 +65,5 @@ class MTL(ANIL):
     def embed(self, images: Tensor) -> Tensor:
         return self.projector(torch.func.functional_call(self.backbone, self.transferred(), images))
 
-    def settle(self) -> None:
+    def sync_backbone(self) -> None:
         self.backbone.load_state_dict(self.transferred(), strict=False)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
-from fsl_fast.common.options import Count, Positive, Share
+from fsl_fast.common.options import Count, Fraction, Positive
 from fsl_fast.images import Preprocessing
 
 NORMALISATIONS = {
@@ -40,7 +40,7 @@ class Recipe:
 
     optimizer: Optimizer = "sgd"
     lr: Positive = 0.01
-    momentum: Share = 0.9
+    momentum: Fraction = 0.9
     nesterov: bool = False
     weight_decay: float = 5e-4
     schedule: Schedule = "cosine"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fsl_fast import heads
 from fsl_fast.backbones import MAP
-from fsl_fast.common.options import Count, Positive, Share
+from fsl_fast.common.options import Count, Fraction, Positive
 from fsl_fast.heads import tpn
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.recipe import PretrainedRecipe
@@ -20,7 +20,7 @@ class TPNRecipe(PretrainedRecipe):
     ata_rate: float = 20.0
     ata_unfiltered: float = 0.6
     neighbours: Count = 20
-    alpha: Share = 0.99
+    alpha: Fraction = 0.99
     sigma: Positive = 0.15
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fsl_fast.reports.comparisons import grouped
 from fsl_fast.reports.page import data_url, text
-from fsl_fast.reports.sheets import COVERAGE, TRANSDUCTIVE, Sheet
+from fsl_fast.reports.tables import COVERAGE, TRANSDUCTIVE, Table
 from fsl_fast.reports.text_formats import MARK
 from fsl_fast.reports.writing import write_csv, write_own, write_tables
 from fsl_fast.store.results import Row
@@ -28,7 +28,7 @@ class Scatter(NamedTuple):
     labels: list[str]
 
 
-def analysis_sheets(rows: Sequence[Row]) -> list[Sheet]:
+def analysis_tables(rows: Sequence[Row]) -> list[Table]:
     first = rows[0]
     lines = [
         [
@@ -52,7 +52,7 @@ def analysis_sheets(rows: Sequence[Row]) -> list[Sheet]:
         *[TRANSDUCTIVE] * any(row["transductive"] for row in rows),
     ]
     return [
-        Sheet("Features on each target", ["target", "model", "head"], [*MEASURES.values(), "accuracy"], lines, notes)
+        Table("Features on each target", ["target", "model", "head"], [*MEASURES.values(), "accuracy"], lines, notes)
     ]
 
 
@@ -68,7 +68,7 @@ def write_analysis(folder: Path, rows: Sequence[Row], scatters: Sequence[Scatter
     for name, (title, content) in pictures.items():
         write_own(folder / name, content, MARK.encode())
         sections.append(f'<h2>{text(title)}</h2><img alt="{text(title)}" src="{data_url(content, "png")}">')
-    write_tables(folder, "analysis", "Feature analysis", analysis_sheets(rows), sections)
+    write_tables(folder, "analysis", "Feature analysis", analysis_tables(rows), sections)
     write_csv(folder / "analysis.csv", list(rows[0]), rows)
     content = json.dumps({"format": FORMAT, "note": MARK, "rows": rows}, indent=1).encode()
     write_own(folder / "analysis.json", content, MARK.encode())

@@ -19,7 +19,7 @@ from fsl_fast.data.sampling import blocks
 from fsl_fast.data.threads import in_threads
 from fsl_fast.reports.comparisons import PROTOCOL, episodes_of, fields, grouped
 from fsl_fast.reports.page import data_url, text
-from fsl_fast.reports.sheets import protocol_label, system_label
+from fsl_fast.reports.tables import protocol_label, system_label
 from fsl_fast.store.folders import each_line
 from fsl_fast.store.results import Row, journal_path
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fsl_fast.reports.charts import COLOURS, line_chart
-from fsl_fast.reports.sheets import Sheet, printable
+from fsl_fast.reports.tables import Table, printable
 from fsl_fast.reports.text_formats import MARK
 
 Curve = Sequence[Mapping[str, float]]
@@ -24,10 +24,10 @@ def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def as_page(title: str, sheets: Sequence[Sheet], sections: Sequence[str]) -> str:
+def as_page(title: str, tables: Sequence[Table], sections: Sequence[str]) -> str:
     """`sections` are HTML, and follow the tables."""
     style = Path(__file__).with_name("page.css").read_text()
-    body = "\n".join([*map(_table, sheets), *sections])
+    body = "\n".join([*map(_table, tables), *sections])
     return (
         f'<!doctype html>\n<!-- {MARK} -->\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">\n'
@@ -37,19 +37,19 @@ def as_page(title: str, sheets: Sequence[Sheet], sections: Sequence[str]) -> str
     )
 
 
-def _table(sheet: Sheet) -> str:
+def _table(table: Table) -> str:
     def line(cells: Sequence[str], tag: str) -> str:
-        kinds = [""] * len(sheet.labels) + [' class="number"'] * len(sheet.figures)
+        kinds = [""] * len(table.labels) + [' class="number"'] * len(table.figures)
         return (
             f"<tr>{''.join(f'<{tag}{kind}>{text(cell)}</{tag}>' for cell, kind in zip(cells, kinds, strict=True))}</tr>"
         )
 
-    head = line(sheet.labels + sheet.figures, "th")
-    body = "\n".join(line(cells, "td") for cells in sheet.lines)
-    notes = "".join(f'<p class="note">{text(note)}</p>' for note in sheet.notes)
-    kind = "sheet numbers" if sheet.figures else "sheet"
+    head = line(table.labels + table.figures, "th")
+    body = "\n".join(line(cells, "td") for cells in table.lines)
+    notes = "".join(f'<p class="note">{text(note)}</p>' for note in table.notes)
+    kind = "sheet numbers" if table.figures else "sheet"
     return (
-        f'<h2>{text(sheet.title)}</h2><div class="scroll"><table class="{kind}">'
+        f'<h2>{text(table.title)}</h2><div class="scroll"><table class="{kind}">'
         f"<thead>{head}</thead><tbody>{body}</tbody></table></div>{notes}"
     )
 

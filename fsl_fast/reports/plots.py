@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fsl_fast.reports.comparisons import grouped
-from fsl_fast.reports.sheets import printable
+from fsl_fast.reports.tables import printable
 from fsl_fast.reports.text_formats import MARK
 from fsl_fast.store.results import Row
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fsl_fast.common.csv_cells import not_a_formula
-from fsl_fast.reports.sheets import Sheet, printable
+from fsl_fast.reports.tables import Table, printable
 
 MARK = "Written by fsl_fast, and replaced by its next report."
 LATEX = str.maketrans(
@@ -36,31 +36,31 @@ def _latex_text(text: str) -> str:
     return re.sub(r"-(?=-)", "-{}", printable(text).translate(LATEX))  # two hyphens would make a dash
 
 
-def _joined(sheet: Sheet, separator: str, escape: Callable[[str], str]) -> list[str]:
-    return [separator.join(map(escape, line)) for line in [sheet.labels + sheet.figures, *sheet.lines]]
+def _joined(table: Table, separator: str, escape: Callable[[str], str]) -> list[str]:
+    return [separator.join(map(escape, line)) for line in [table.labels + table.figures, *table.lines]]
 
 
-def as_markdown(title: str, sheets: Sequence[Sheet]) -> str:
+def as_markdown(title: str, tables: Sequence[Table]) -> str:
     blocks = [f"<!-- {MARK} -->", f"# {_markdown_text(title)}"]
-    for sheet in sheets:
-        headings, *lines = _joined(sheet, " | ", _markdown_text)
-        rule = " | ".join(["---"] * len(sheet.labels) + ["--:"] * len(sheet.figures))
-        table = "\n".join(f"| {line} |" for line in [headings, rule, *lines])
-        blocks += [f"## {_markdown_text(sheet.title)}", table, *map(_markdown_text, sheet.notes)]
+    for table in tables:
+        headings, *lines = _joined(table, " | ", _markdown_text)
+        rule = " | ".join(["---"] * len(table.labels) + ["--:"] * len(table.figures))
+        grid = "\n".join(f"| {line} |" for line in [headings, rule, *lines])
+        blocks += [f"## {_markdown_text(table.title)}", grid, *map(_markdown_text, table.notes)]
     return "\n\n".join(blocks) + "\n"
 
 
-def as_latex(sheets: Sequence[Sheet]) -> str:
+def as_latex(tables: Sequence[Table]) -> str:
     parts = [f"% {MARK}", r"% Needs \usepackage{booktabs,graphicx}."]
-    for sheet in sheets:
-        headings, *lines = _joined(sheet, " & ", _latex_text)
+    for table in tables:
+        headings, *lines = _joined(table, " & ", _latex_text)
         parts += [
             "",
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{_latex_text(' '.join([f'{sheet.title}.', *sheet.notes]))}}}",
+            rf"\caption{{{_latex_text(' '.join([f'{table.title}.', *table.notes]))}}}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{'l' * len(sheet.labels)}{'r' * len(sheet.figures)}}}",
+            rf"\begin{{tabular}}{{{'l' * len(table.labels)}{'r' * len(table.figures)}}}",
             r"\toprule",
             rf"{headings} \\",
             r"\midrule",

@@ -12,7 +12,7 @@ from fsl_fast.reports import comparisons
 from fsl_fast.reports.mistakes import Cell, mistakes_section
 from fsl_fast.reports.page import as_page, curves_section
 from fsl_fast.reports.published import published
-from fsl_fast.reports.sheets import Sheet, result_sheets
+from fsl_fast.reports.tables import Table, result_tables
 from fsl_fast.reports.text_formats import MARK, as_csv, as_latex, as_markdown
 from fsl_fast.store.curves import read_curves
 from fsl_fast.store.results import Row
@@ -28,21 +28,21 @@ def write_reports(
     folder: Path,
     cells: Sequence[Cell],
     title: str = "Few-shot accuracy",
-    first: Sequence[Sheet] = (),
-    last: Sequence[Sheet] = (),
+    first: Sequence[Table] = (),
+    last: Sequence[Table] = (),
 ) -> None:
     """`first` and `last` are further tables, around those of the results."""
     rows = [cell.row for cell in cells]
     runs = {row["model"]: Path(row["rerun"]["models"]).expanduser() for row in rows if row["training"]}
     curves = {name: read_curves(run) for name, run in runs.items() if run.is_dir()}
     sections = [curves_section(curves), mistakes_section(cells)] if cells else []
-    write_tables(folder, "report", title, [*first, *result_sheets(rows), *last], sections)
+    write_tables(folder, "report", title, [*first, *result_tables(rows), *last], sections)
     write_csv(folder / "accuracy.csv", ACCURACY_COLUMNS, [_accuracy(row) for row in rows])
     write_csv(folder / "differences.csv", DIFFERENCE_COLUMNS, _differences(rows))
 
 
-def write_tables(folder: Path, stem: str, title: str, sheets: Sequence[Sheet], sections: Sequence[str]) -> None:
-    forms = {"html": as_page(title, sheets, sections), "md": as_markdown(title, sheets), "tex": as_latex(sheets)}
+def write_tables(folder: Path, stem: str, title: str, tables: Sequence[Table], sections: Sequence[str]) -> None:
+    forms = {"html": as_page(title, tables, sections), "md": as_markdown(title, tables), "tex": as_latex(tables)}
     for suffix, content in forms.items():
         start = content[: content.index(MARK) + len(MARK)]
         write_own(folder / f"{stem}.{suffix}", content.encode(), start.encode(), at_start=True)

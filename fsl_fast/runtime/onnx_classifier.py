@@ -14,7 +14,7 @@ from fsl_fast.common.cores import thread_limit
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.files import PathLike
 from fsl_fast.images.preprocessing import resized
-from fsl_fast.runtime.predictor import Judged, Predictor
+from fsl_fast.runtime.predictor import BatchOutcome, Predictor
 
 FORMAT = 1  # of the graph's inputs, outputs and metadata
 
@@ -65,7 +65,7 @@ class Classifier(Predictor):
         # A fixed-size graph needs this. Any other would come to the same pixels, but more slowly than Pillow.
         return np.asarray(resized(image, self.side, self.side))
 
-    def judge(self, images: Iterator[np.ndarray]) -> Iterator[Judged]:
+    def predict_batches(self, images: Iterator[np.ndarray]) -> Iterator[BatchOutcome]:
         # One at a time, since an int8 graph takes its scales from the whole batch.
         for pixels in images:
             yield self.session.run(["probabilities", "novelty"], {"images": pixels[None]})

@@ -17,7 +17,7 @@ from fsl_fast.images.reading import UnreadableImage
 from fsl_fast.images.sources import Source, check_sources, list_sources
 
 DECODED_AT_ONCE = 8
-Judged = tuple[np.ndarray, np.ndarray]  # probabilities [n,classes] and novelty [n]
+BatchOutcome = tuple[np.ndarray, np.ndarray]  # probabilities [n,classes] and novelty [n]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,10 +68,10 @@ class Predictor:
     bit_depth: int | None
 
     def prepare(self, image: Image.Image) -> np.ndarray:
-        """The uint8 pixels that `judge` takes."""
+        """The uint8 pixels that `predict_batches` takes."""
         raise NotImplementedError
 
-    def judge(self, images: Iterator[np.ndarray]) -> Iterator[Judged]:
+    def predict_batches(self, images: Iterator[np.ndarray]) -> Iterator[BatchOutcome]:
         """In batches of its own choosing."""
         raise NotImplementedError
 
@@ -98,7 +98,9 @@ class Predictor:
 
         Only a few images are held at a time.
         """
-        waiting: deque[str] = deque()  # the paths of the images that `judge` has taken, and not yet answered for
+        waiting: deque[str] = (
+            deque()
+        )  # the paths of the images that `predict_batches` has taken, and not yet answered for
         unreadable: list[str] = []
 
         def read(source: Source) -> np.ndarray | str:
@@ -119,6 +121,6 @@ class Predictor:
                         yield outcome
 
         with ThreadPoolExecutor(limited(DECODED_AT_ONCE)) as pool:
-            for probabilities, novelty in self.judge(readable(pool)):
+            for probabilities, novelty in self.predict_batches(readable(pool)):
                 yield Predictions(self.classes_, [waiting.popleft() for _ in novelty], probabilities, novelty, [])
         yield Predictions(self.classes_, [], np.empty((0, len(self.classes_))), np.empty(0), unreadable)

@@ -1,4 +1,4 @@
-"""A study's source and targets under its data root. Each target is opened once, and so is found wanting once."""
+"""A study's source and targets under its data root. Opens each target once, and remembers why one failed."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from pathlib import Path
 from fsl_fast.common.errors import InputError
 from fsl_fast.data import ImageSet, check_episodes, open_images, open_source
 from fsl_fast.studies.plan import Plan
-from fsl_fast.studies.recipe import READING, Table
+from fsl_fast.studies.recipe import READING, Section
 
 
-class Shelf:
+class DataRoot:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.opened: dict[str, ImageSet | InputError] = {}
@@ -26,7 +26,7 @@ class Shelf:
     def source(self, plan: Plan) -> tuple[ImageSet, ImageSet | None]:
         return open_source(self.path(plan.source), **plan.reading)
 
-    def target(self, name: str, options: Table) -> ImageSet:
+    def target(self, name: str, options: Section) -> ImageSet:
         reading = {key: value for key, value in options.items() if key in READING}
         key = json.dumps([name, reading], sort_keys=True)
         if key not in self.opened:
@@ -38,12 +38,12 @@ class Shelf:
             raise found
         return found
 
-    def found(self, name: str, options: Table) -> ImageSet | None:
+    def found(self, name: str, options: Section) -> ImageSet | None:
         with suppress(InputError):
             return self.target(name, options)
         return None
 
-    def refusal(self, name: str, shot: int, options: Table) -> str | None:
+    def refusal(self, name: str, shot: int, options: Section) -> str | None:
         """Why the target cannot give such episodes, if it cannot."""
         try:
             check_episodes(self.target(name, options), options["way"], shot, options["query"], options.get("imbalance"))

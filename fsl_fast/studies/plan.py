@@ -18,7 +18,7 @@ from fsl_fast.features.embedding import Precision
 from fsl_fast.heads.ldp import LDP
 from fsl_fast.images.preprocessing import check_side
 from fsl_fast.methods import METHODS, Recipe
-from fsl_fast.studies.recipe import Group, StudyRecipe, Table, listed, settings_of, with_options
+from fsl_fast.studies.recipe import Group, Section, StudyRecipe, listed, settings_of, with_options
 from fsl_fast.training.training import BEYOND_RECIPE, DEFAULT_METHOD, make_recipe
 
 PARENTS = ("init", "teacher")
@@ -32,18 +32,18 @@ TYPES: dict[str, Any] = {
     "skip_unreadable": bool,
     "name": str,
 }
-DEFAULTS: Table = {"way": 5, "query": 15, "episodes": 600, "seed": 0}
+DEFAULTS: Section = {"way": 5, "query": 15, "episodes": 600, "seed": 0}
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
     label: str
-    settings: Table  # as `train` takes them, but for the parents
+    settings: Section  # as `train` takes them, but for the parents
     recipe: Recipe
     backbone: str
     parents: dict[str, Run]
     group: Group
-    defaults: Table  # where the study's are not today's; they are no part of the folder's name
+    defaults: Section  # where the study's are not today's; they are no part of the folder's name
 
     def folder_name(self, fingerprints: list[str]) -> str:
         """It covers all that decides the weights, so a run whose settings or images changed is another folder."""
@@ -64,7 +64,7 @@ class Job:
     views: str
     heads: list[str | None]
     shots: list[int]
-    options: Table  # the rest of `evaluate`'s
+    options: Section  # the rest of `evaluate`'s
 
     def __str__(self) -> str:
         parts = [self.name or self.run.label, self.adapter, f"views {self.views}" * (self.views != adapt.NONE)]
@@ -79,16 +79,16 @@ class Job:
 class Plan:
     title: str
     source: str
-    reading: Table  # how the source's files are read
+    reading: Section  # how the source's files are read
     runs: list[Run]  # each after those that it needs
     jobs: list[Job]
-    analysis: Table | None  # the options of `analyze`
-    adapter_options: dict[str, Table]
+    analysis: Section | None  # the options of `analyze`
+    adapter_options: dict[str, Section]
 
     def jobs_of(self, run: Run) -> list[Job]:
         return [job for job in self.jobs if job.run is run]
 
-    def demands(self) -> list[tuple[str, int, Table]]:
+    def demands(self) -> list[tuple[str, int, Section]]:
         """Each use of a target: its name, the shots, and the other options."""
         analysed = (
             [(name, self.analysis["shot"], self.analysis) for name in self.analysis["data"]] if self.analysis else []
@@ -108,7 +108,7 @@ class Plan:
         return " / ".join(dict.fromkeys(other.views for other in line)) if line and one_a_target else job.views
 
 
-def make_plan(recipe: StudyRecipe, reading: Table) -> Plan:
+def make_plan(recipe: StudyRecipe, reading: Section) -> Plan:
     for name, options in recipe.adapter_options.items():
         _check_part("adapter", with_options(name, options), adapt.ADAPTERS)
     runs: list[Run] = []
@@ -172,7 +172,7 @@ def _word(key: str, value: Any) -> str:
     return key if value is True else str(value) if key == "backbone" else f"{key}={value}"
 
 
-def _parent(name: str, child: Table, earlier: list[Run]) -> Run:
+def _parent(name: str, child: Section, earlier: list[Run]) -> Run:
     """Of the runs of that name, the one that agrees with the child on each of their axes."""
     named = [run for run in earlier if run.group.name == name]
     if not named:
@@ -189,7 +189,7 @@ def _parent(name: str, child: Table, earlier: list[Run]) -> Run:
     return fitting[0]
 
 
-def _typed_options(block: Table) -> Table:
+def _typed_options(block: Section) -> Section:
     """The options of an [eval] or an [analyze] that take one value, checked, over their defaults."""
     options = {**DEFAULTS, **{key: checked(key, value, TYPES[key]) for key, value in block.items() if key in TYPES}}
     if (classes := block.get("classes", ALL_CLASSES)) != ALL_CLASSES:
@@ -197,11 +197,11 @@ def _typed_options(block: Table) -> Table:
     return options
 
 
-def _shots_of(block: Table) -> list[int]:
+def _shots_of(block: Section) -> list[int]:
     return list(dict.fromkeys(checked("shot", shot, Count) for shot in listed(block.get("shot", 5))))
 
 
-def _jobs_of(run: Run, block: Table, former: bool) -> list[Job]:
+def _jobs_of(run: Run, block: Section, former: bool) -> list[Job]:
     options = _typed_options(block)
     name = options.pop("name", None)
     if name and _axes(run.group):

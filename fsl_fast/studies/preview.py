@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from fsl_fast.common.errors import InputError
-from fsl_fast.reports.sheets import Sheet
+from fsl_fast.reports.tables import Table
 from fsl_fast.studies.cost import Prices, duration, untrained
-from fsl_fast.studies.data_root import Shelf
+from fsl_fast.studies.data_root import DataRoot
 from fsl_fast.studies.folder import StudyFolder
 from fsl_fast.studies.plan import Plan
 
@@ -18,12 +18,12 @@ from fsl_fast.studies.plan import Plan
 SOURCE_CLASSES, SOURCE_IMAGES, VALIDATION_IMAGES, TARGET_IMAGES = 64, 38_400, 9_600, 15_000
 
 
-def preview(plan: Plan, shelf: Shelf, out: Path, device: torch.device) -> tuple[list[Sheet], list[tuple[str, str]]]:
+def preview(plan: Plan, root: DataRoot, out: Path, device: torch.device) -> tuple[list[Table], list[tuple[str, str]]]:
     """The tables to show, and the obstacles as pairs of what and why. Nothing is written to `out`."""
-    obstacles = shelf.obstacles(plan)
+    obstacles = root.obstacles(plan)
     classes, images, validation, fingerprints = SOURCE_CLASSES, SOURCE_IMAGES, VALIDATION_IMAGES, []
     try:
-        source, held_out = shelf.source(plan)
+        source, held_out = root.source(plan)
         classes, images, validation = len(source.classes), len(source), len(held_out or ())
         fingerprints = [part.fingerprint for part in (source, held_out) if part]
     except InputError as error:
@@ -40,7 +40,7 @@ def preview(plan: Plan, shelf: Shelf, out: Path, device: torch.device) -> tuple[
         own_adapter, cells, waiting, testing = model.adapter.name if model.adapter else "none", 0, 0, 0.0
         for job in plan.jobs_of(run):
             job = replace(job, adapter=plan.adapter_of(job, own_adapter))
-            target = shelf.found(job.data, job.options)
+            target = root.found(job.data, job.options)
             cells += len(job.cells())
             if not (target and folder.holds(job, target, model.head.name, own_adapter)):
                 waiting += len(job.cells())
@@ -60,5 +60,5 @@ def preview(plan: Plan, shelf: Shelf, out: Path, device: torch.device) -> tuple[
         "the heads' own work and any analysis. Missing data is priced as miniImageNet, or as a target of "
         f"{TARGET_IMAGES:,} images.",
     ]
-    work = Sheet(plan.title, ["run", "backbone", "state"], ["training", "cells left", "evaluation"], lines, notes)
+    work = Table(plan.title, ["run", "backbone", "state"], ["training", "cells left", "evaluation"], lines, notes)
     return [work], obstacles

@@ -16,10 +16,10 @@ from fsl_fast.common.options import parse_spec
 from fsl_fast.methods import METHODS
 from fsl_fast.training.training import BEYOND_RECIPE, DEFAULT_METHOD, LENGTH
 
-Table = dict[str, Any]
+Section = dict[str, Any]
 
-SHELF = Path(__file__).with_name("recipes")
-FORMER_RECIPES = SHELF / "format_1"
+SHIPPED = Path(__file__).with_name("recipes")
+FORMER_RECIPES = SHIPPED / "format_1"
 SECTIONS = ("title", "source", "train", "run", "eval", "analyze")
 READING = ("classes", "bit_depth", "skip_unreadable")
 PROTOCOL = ("way", "query", "imbalance", "episodes", "seed", "image_size", "precision")
@@ -32,8 +32,8 @@ class Group:
     """One [[run]], with what it inherits. A setting that is a list is an axis."""
 
     name: str | None
-    settings: Table
-    evaluations: list[Table]
+    settings: Section
+    evaluations: list[Section]
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class StudyRecipe:
     title: str
     source: str
     groups: list[Group]
-    analysis: Table | None
-    adapter_options: dict[str, Table]  # from options, for every use of that adapter
+    analysis: Section | None
+    adapter_options: dict[str, Section]  # from options, for every use of that adapter
     former: bool  # whether what it leaves unsaid has the `former_defaults` of its method or head
 
 
 def shipped() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(SHELF.glob("*.toml"))}
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
 
 
 def listed(value: Any) -> list[Any]:
@@ -115,7 +115,7 @@ def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None, form
     return StudyRecipe(str(content.get("title", path.stem)), content["source"], groups, analysis, changed, former)
 
 
-def _refuse_idle(settings: Table, groups: list[Group]) -> None:
+def _refuse_idle(settings: Section, groups: list[Group]) -> None:
     """A setting reaches only the methods that have it, so one that reaches none would pass unnoticed."""
     methods = list(
         dict.fromkeys(str(name) for it in groups for name in listed(it.settings.get("method", DEFAULT_METHOD)))
@@ -125,7 +125,7 @@ def _refuse_idle(settings: Table, groups: list[Group]) -> None:
         raise InputError(f"'{idle[0]}' is not a setting of {' or '.join(methods)}: leave it out.")
 
 
-def _table(content: Any, where: str, keys: Collection[str]) -> Table:
+def _table(content: Any, where: str, keys: Collection[str]) -> Section:
     if not isinstance(content, dict):
         raise InputError(f"{where} must be a table of name = value lines, not {content!r}.")
     table = {key.replace("-", "_"): value for key, value in content.items()}
@@ -137,8 +137,8 @@ def _table(content: Any, where: str, keys: Collection[str]) -> Table:
     return table
 
 
-def _by_section(changes: Mapping[str, Any]) -> dict[str, Table]:
-    sections: dict[str, Table] = {}
+def _by_section(changes: Mapping[str, Any]) -> dict[str, Section]:
+    sections: dict[str, Section] = {}
     for name, value in changes.items():
         section, _, key = name.replace("-", "_").rpartition(".")
         section = section.replace("_", "-") or "train"
@@ -148,18 +148,18 @@ def _by_section(changes: Mapping[str, Any]) -> dict[str, Table]:
     return sections
 
 
-def _overridden(settings: Table, changes: Table) -> Table:
+def _overridden(settings: Section, changes: Section) -> Section:
     """A new length replaces the old one, in epochs or in steps. A new size takes with it the margin of the old."""
     dropped = [*(LENGTH if changes.keys() & LENGTH else ()), *["test_resize"] * ("image_size" in changes)]
     return {**{key: value for key, value in settings.items() if key not in dropped}, **changes}
 
 
-def _keeping_untrained(settings: Table, changes: Table) -> Table:
+def _keeping_untrained(settings: Section, changes: Section) -> Section:
     """A run of no steps is the study's control, which must stay one at any scale."""
     return {key: value for key, value in changes.items() if key not in LENGTH or settings.get("steps") != 0}
 
 
-def _changed(block: Table, changes: Table) -> Table:
+def _changed(block: Section, changes: Section) -> Section:
     """Targets that an option names are chosen from the block's own, which may have views that suit only them."""
     if "data" not in block:
         raise InputError('Each [eval] and [analyze] needs its targets, as in data = ["eurosat"].')

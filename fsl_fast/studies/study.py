@@ -19,16 +19,16 @@ from fsl_fast.common.outputs import output_folder
 from fsl_fast.common.progress import note
 from fsl_fast.evaluation.analysis import analyze
 from fsl_fast.evaluation.evaluation import evaluate
-from fsl_fast.reports.analysis import analysis_sheets
+from fsl_fast.reports.analysis import analysis_tables
 from fsl_fast.reports.mistakes import Cell
-from fsl_fast.reports.sheets import Sheet, result_sheets
+from fsl_fast.reports.tables import Table, result_tables
 from fsl_fast.reports.writing import PAGE, write_reports
 from fsl_fast.store import results
 from fsl_fast.store.checkpoints import load_model
 from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
 from fsl_fast.store.results import Row
-from fsl_fast.studies.data_root import Shelf
+from fsl_fast.studies.data_root import DataRoot
 from fsl_fast.studies.folder import ANALYSIS, StudyFolder, format_of, refuse_other_results
 from fsl_fast.studies.plan import Job, Plan, Run, make_plan
 from fsl_fast.studies.preview import preview
@@ -38,7 +38,7 @@ from fsl_fast.training.training import train
 
 @dataclass(frozen=True)
 class Study:
-    sheets: list[Sheet]  # the tables, as the terminal shows them
+    sheets: list[Table]  # the tables, as the terminal shows them
     failures: list[tuple[str, str]]  # what is not in the tables, and why; of a dry run, what would not be
     rows: list[Row] = field(default_factory=list)
     analysis: list[Row] = field(default_factory=list)
@@ -74,7 +74,7 @@ def study(
     given = {**(changes or {}), **{name: value for name, value in options.items() if value is not None}}
 
     # Absolute, since a run records its teacher's path and may be resumed from another working directory.
-    shelf, folder = Shelf(Path(data_root).expanduser().absolute()), Path(out).expanduser().absolute()
+    root, folder = DataRoot(Path(data_root).expanduser().absolute()), Path(out).expanduser().absolute()
     if not dry_run:
         distributed.by_leader(lambda: output_folder(folder))
     refuse_other_results(folder)
@@ -88,34 +88,34 @@ def study(
         )
     with continuing(folder):
         if dry_run:
-            sheets, obstacles = preview(plan, shelf, folder, where)
-            return Study([*sheets, *_failure_sheets("In the way", obstacles)], obstacles)
+            tables, obstacles = preview(plan, root, folder, where)
+            return Study([*tables, *_failure_tables("In the way", obstacles)], obstacles)
 
-        fingerprints = [images.fingerprint for images in shelf.source(plan) if images]
-        obstacles = shelf.obstacles(plan)
+        fingerprints = [images.fingerprint for images in root.source(plan) if images]
+        obstacles = root.obstacles(plan)
         reasons = listing([why.partition("\n")[0] for _, why in obstacles])
-        if all(shelf.refusal(*demand) for demand in plan.demands()):
+        if all(root.refusal(*demand) for demand in plan.demands()):
             raise InputError(f"None of the recipe's targets can be evaluated. --dry-run says more.{reasons}")
         if obstacles:
             note(f"The study goes on without the cells that these rule out:{reasons}")
         with claim(folder):
-            work = _Work(plan, shelf, StudyFolder(folder, fingerprints), where, obstacles)
+            work = _Work(plan, root, StudyFolder(folder, fingerprints), where, obstacles)
             if distributed.size() > 1:
                 distributed.require_same("source images", fingerprints)
                 distributed.by_leader(lambda: work.folder.write_summary(plan.title, plan.runs, obstacles))
-                _Work(plan, shelf, work.folder, where, failures=[]).share_out()
+                _Work(plan, root, work.folder, where, failures=[]).share_out()
             return distributed.by_leader(work.finish)
 
 
-def _failure_sheets(title: str, failures: list[tuple[str, str]]) -> list[Sheet]:
+def _failure_tables(title: str, failures: list[tuple[str, str]]) -> list[Table]:
     lines = [[what, " ".join(why.split())] for what, why in failures]
-    return [Sheet(title, ["what", "why"], [], lines)] if lines else []
+    return [Table(title, ["what", "why"], [], lines)] if lines else []
 
 
 @dataclass
 class _Work:
     plan: Plan
-    shelf: Shelf
+    root: DataRoot
     folder: StudyFolder
     device: torch.device
     failures: list[tuple[str, str]]
@@ -183,12 +183,12 @@ class _Work:
         start = {**run.defaults, **{role: self.folder.run(parent) for role, parent in run.parents.items()}}
         if self.folder.training(run):  # its start is in its checkpoint, and the study's folder may have moved since
             start = {}
-        source, options = self.shelf.path(self.plan.source), {**start, **run.settings, **self.plan.reading}
+        source, options = self.root.path(self.plan.source), {**start, **run.settings, **self.plan.reading}
         train(source, self.folder.run(run), resume=True, device=self.device, **options)
         return True
 
     def evaluate(self, job: Job) -> None:
-        job = replace(job, shots=[shot for shot in job.shots if not self.shelf.refusal(job.data, shot, job.options)])
+        job = replace(job, shots=[shot for shot in job.shots if not self.root.refusal(job.data, shot, job.options)])
         if not job.shots:
             return
         try:
@@ -208,25 +208,25 @@ class _Work:
             adapter = self.plan.adapter_of(job, own.name if own else "none")
         out, heads = self.folder.results(replace(job, adapter=adapter)), list(filter(None, job.heads))
         asked: dict[str, Any] = {"head": heads, "adapter": adapter, "views": job.views, "shot": job.shots}
-        rows = evaluate(run, self.shelf.path(job.data), device=self.device, out=out, **asked, **job.options)
+        rows = evaluate(run, self.root.path(job.data), device=self.device, out=out, **asked, **job.options)
         named = {"model": job.name or job.run.label, "data": job.data, "views_of_line": self.plan.views_of_line(job)}
         start = {"init": self.folder.training(job.run.parents["init"])} if "init" in job.run.parents else {}
-        images = self.shelf.target(job.data, job.options)
+        images = self.root.target(job.data, job.options)
         return [Cell({**row, **named, "training": {**row["training"], **start}}, images, out) for row in rows]
 
     def analyze(self) -> None:
         if (asked := self.plan.analysis) is None:
             return
         options = {name: value for name, value in asked.items() if name != "data"}
-        targets = [name for name in asked["data"] if not self.shelf.refusal(name, options["shot"], options)]
+        targets = [name for name in asked["data"] if not self.root.refusal(name, options["shot"], options)]
         if models := {run.label: self.folder.run(run) for run in self.trained}:
-            source, data = self.shelf.path(self.plan.source), list(map(self.shelf.path, targets))
+            source, data = self.root.path(self.plan.source), list(map(self.root.path, targets))
             self.analysis = analyze(models, source, data, self.folder.path / ANALYSIS, device=self.device, **options)
 
     def report(self, title: str) -> Study:
-        rows, failed = [cell.row for cell in self.cells], _failure_sheets("Left out", self.failures)
-        measured = analysis_sheets(self.analysis) if self.analysis else []
+        rows, failed = [cell.row for cell in self.cells], _failure_tables("Left out", self.failures)
+        measured = analysis_tables(self.analysis) if self.analysis else []
         results.write_rows(self.folder.path, rows)
         self.folder.write_summary(title, self.plan.runs, self.failures)
         write_reports(self.folder.path, self.cells, title, failed, measured)
-        return Study([*result_sheets(rows), *measured, *failed], self.failures, rows, self.analysis)
+        return Study([*result_tables(rows), *measured, *failed], self.failures, rows, self.analysis)

@@ -145,7 +145,7 @@ class Trainer:
     def validate(self) -> tuple[float, float]:
         assert self.validation and self.validation_tasks
         trial = scoring.Trial(self.model.head, self.validation_tasks)
-        self.method.settle()
+        self.method.sync_backbone()
         with evaluating(self.method):
             scoring.run_trials(self.model, self.validation, [trial], self.validation_adapter)
         return mean_and_interval(trial.accuracies())
@@ -236,7 +236,7 @@ class Trainer:
     def save(self, path: Path, resumable: bool = True) -> None:
         if not distributed.leads():
             return
-        self.method.settle()
+        self.method.sync_backbone()
         tensors = self.method.state_dict()
         if resumable:
             for index, state in self.optimizer.state_dict()["state"].items():

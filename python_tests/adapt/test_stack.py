@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import fsl_fast
 from fsl_fast import InputError, adapt, backbones
 from fsl_fast.adapt import finetune, memory
-from fsl_fast.adapt.chance import Chance, StackedDropBlock, StackedDropout
+from fsl_fast.adapt.chance import DropoutNoise, StackedDropBlock, StackedDropout
 from fsl_fast.adapt.stack import can_stack
 from fsl_fast.backbones.layers import DropBlock
 
@@ -27,11 +27,11 @@ def make_backbone(name, **options):
     return backbone
 
 
-def make_lessons(count, size):
+def make_support_sets(count, size):
     """Five images, so that an epoch ends on a minibatch of one."""
     labels = torch.tensor([0, 1, 2, 1, 0])
     images = torch.randn(count, 5, 3, size, size, dtype=torch.float64)
-    return [adapt.Lesson(support, labels[torch.randperm(5)], 3, 10 + g) for g, support in enumerate(images)]
+    return [adapt.SupportSet(support, labels[torch.randperm(5)], 3, 10 + g) for g, support in enumerate(images)]
 
 
 def states(networks):
@@ -52,21 +52,21 @@ def states(networks):
     ],
 )
 def test_each_episode_of_a_group_equals_its_run_alone(name, size, options, stacks):
-    backbone, lessons = make_backbone(name, **options), make_lessons(2, size)
+    backbone, support_sets = make_backbone(name, **options), make_support_sets(2, size)
     adapter = adapt.create("finetune", epochs=1, lr=0.001)
     with mock.patch.object(adapter, "fit", wraps=adapter.fit) as fit:
-        together = states(adapter.each(backbone, lessons))
+        together = states(adapter.each(backbone, support_sets))
     assert fit.call_count == (1 if stacks else 2)
-    assert_close(together, states(adapter(backbone, lesson) for lesson in lessons), rtol=1e-9, atol=1e-9)
+    assert_close(together, states(adapter(backbone, support_set) for support_set in support_sets), rtol=1e-9, atol=1e-9)
 
 
 def test_an_episode_ignores_its_place_its_groups_size_and_a_neighbour_that_diverges():
-    backbone, lessons = make_backbone("conv64f", dropout=0.2), make_lessons(3, 16)
+    backbone, support_sets = make_backbone("conv64f", dropout=0.2), make_support_sets(3, 16)
     adapter = adapt.create("finetune", epochs=3)
-    lessons[1].support[0] = torch.nan
-    first, diverged, last = states(adapter.each(backbone, lessons))
+    support_sets[1].support[0] = torch.nan
+    first, diverged, last = states(adapter.each(backbone, support_sets))
     assert diverged["weight"].isnan().all()
-    assert_close(states(adapter.each(backbone, lessons[::-2])), [last, first], rtol=1e-9, atol=1e-9)
+    assert_close(states(adapter.each(backbone, support_sets[::-2])), [last, first], rtol=1e-9, atol=1e-9)
 
 
 def test_a_network_that_joins_channels_is_not_stacked():
@@ -84,19 +84,19 @@ def test_a_network_that_joins_channels_is_not_stacked():
 def test_stacked_drop_block_is_drop_block_for_each_episode():
     plain, x = DropBlock(0.3), torch.randn(3, 2 * 4, 7, 6)
     plain.steps += DropBlock.RAMP // 2
-    chance = Chance([5, 6], CPU)
-    stacked = StackedDropBlock(copy.deepcopy(plain), chance)(x)
+    noise_source = DropoutNoise([5, 6], CPU)
+    stacked = StackedDropBlock(copy.deepcopy(plain), noise_source)(x)
     assert (stacked == 0).any()
-    for own, got, noise in zip(x.chunk(2, 1), stacked.chunk(2, 1), chance.sheets[0], strict=True):
+    for own, got, noise in zip(x.chunk(2, 1), stacked.chunk(2, 1), noise_source.noises[0], strict=True):
         with mock.patch("torch.rand", return_value=noise.movedim(-1, 1)):
             assert_close(got, copy.deepcopy(plain)(own))
 
 
 def test_stacked_dropout_keeps_the_mean_and_draws_afresh():
-    chance, ones = Chance([5, 6], CPU), torch.ones(4, 2 * 16, 9, 9)
-    layer, passes = StackedDropout(torch.nn.Dropout(0.25), chance), []
+    noise_source, ones = DropoutNoise([5, 6], CPU), torch.ones(4, 2 * 16, 9, 9)
+    layer, passes = StackedDropout(torch.nn.Dropout(0.25), noise_source), []
     for _ in range(2):
-        chance.redraw(4)
+        noise_source.redraw(4)
         passes += layer(ones).chunk(2, 1)
     passes = torch.stack(passes)
     assert_close(passes.unique(), torch.tensor([0, 4 / 3]))
@@ -139,7 +139,7 @@ class Recording(TorchDispatchMode):
 
 
 def test_replayed_steps_equal_eager_steps(monkeypatch):
-    backbone, lessons = make_backbone("conv64f", dropout=0.2), make_lessons(2, 16)
+    backbone, support_sets = make_backbone("conv64f", dropout=0.2), make_support_sets(2, 16)
     backbone.stages[0].append(DropBlock(0.3))
     backbone.stages[0][-1].steps += DropBlock.RAMP // 2
     adapter = adapt.create("finetune", epochs=5)
@@ -151,7 +151,7 @@ def test_replayed_steps_equal_eager_steps(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graphs.append(Recording()) or graphs[-1])
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: graph)
 
-    replayed, eager = (adapter.fit(backbone, lessons, captured) for captured in (True, False))
+    replayed, eager = (adapter.fit(backbone, support_sets, captured) for captured in (True, False))
     assert len(graphs) == 2
     assert_close([replayed[0].state_dict(), *replayed[1:]], [eager[0].state_dict(), *eager[1:]], rtol=1e-9, atol=1e-9)
 

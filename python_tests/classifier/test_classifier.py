@@ -168,14 +168,14 @@ def test_adding_embeds_only_what_is_new_and_equals_a_whole_fit(model, stripes, s
 
 
 def test_fine_tuning_changes_the_network_and_is_repeated_for_each_fold(model, stripes, queries, monkeypatch):
-    lessons, forward = [], fsl_fast.adapt.ADAPTERS["finetune"].forward
+    support_sets, forward = [], fsl_fast.adapt.ADAPTERS["finetune"].forward
     monkeypatch.setattr(
-        fsl_fast.adapt.ADAPTERS["finetune"], "forward", lambda *a: lessons.append(a[2].support) or forward(*a)
+        fsl_fast.adapt.ADAPTERS["finetune"], "forward", lambda *a: support_sets.append(a[2].support) or forward(*a)
     )
     images = listed(stripes / "test", SUPPORT, slice(3))
     tuned = FewShotClassifier(model, head="mct", adapter=TUNING, views="S,SH", folds=2).fit(*images)
-    assert [len(lesson) for lesson in lessons] == [2 * 12, 2 * 6, 2 * 6]
-    assert not (lessons[1][:, None] == lessons[2]).flatten(2).all(2).any()
+    assert [len(support_set) for support_set in support_sets] == [2 * 12, 2 * 6, 2 * 6]
+    assert not (support_sets[1][:, None] == support_sets[2]).flatten(2).all(2).any()
     assert tuned.estimate_.method.startswith("2-fold")
     plain = FewShotClassifier(model, head="mct").fit(*images)
     assert np.abs(tuned.predict_proba(queries[0]) - plain.predict_proba(queries[0])).max() > 0.01

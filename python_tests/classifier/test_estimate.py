@@ -99,16 +99,18 @@ def test_larger_classes_are_not_favoured(name, fewest, separation):
     assert (shares - 1 / 3).abs().max() < 0.1
 
 
-def test_the_sharpness_that_made_the_labels_is_recovered():
+def test_the_inverse_temperature_that_made_the_labels_is_recovered():
     torch.manual_seed(0)
     scores = 0.01 * torch.randn(20_000, 4)
     labels = (150 * scores).softmax(1).multinomial(1)[:, 0]
-    assert calibration.fit_sharpness(scores, labels) == pytest.approx(150, rel=0.03)
+    assert calibration.fit_inverse_temperature(scores, labels) == pytest.approx(150, rel=0.03)
 
 
 def test_a_few_right_answers_give_no_certainty():
     scores, labels = torch.eye(2).repeat(2, 1), torch.arange(2).repeat(2)
-    assert (calibration.fit_sharpness(scores, labels) * scores).softmax(1).max() == pytest.approx(4.25 / 4.5, abs=1e-3)
+    assert (calibration.fit_inverse_temperature(scores, labels) * scores).softmax(1).max() == pytest.approx(
+        4.25 / 4.5, abs=1e-3
+    )
 
 
 def test_a_near_copy_in_the_support_does_not_widen_what_counts_as_familiar():
@@ -117,7 +119,7 @@ def test_a_near_copy_in_the_support_does_not_widen_what_counts_as_familiar():
     support = torch.randn(25, 64) + 1
     clean = fit(head, [support], labels)
     copied = fit(head, [torch.cat([support, support[:1] + 0.01])], torch.cat([labels, labels[:1]]))
-    assert copied.calibration.reach == pytest.approx(clean.calibration.reach, rel=0.1)
+    assert copied.calibration.novelty_thresholds == pytest.approx(clean.calibration.novelty_thresholds, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["mix-ridge", "mct"])

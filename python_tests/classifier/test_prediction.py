@@ -186,7 +186,7 @@ def test_the_command_holds_no_rows_in_memory(fitted, folder, tmp_path, monkeypat
         shutil.copy(next(folder.glob("*/*")), tmp_path / f"{number}.png")
     wide = runtime.Classifier(fitted.with_suffix(".onnx"))
     wide.classes_ = np.arange(classes)
-    wide.judge = lambda images: ((np.full((1, classes), 1 / classes), np.ones(1)) for _ in images)
+    wide.predict_batches = lambda images: ((np.full((1, classes), 1 / classes), np.ones(1)) for _ in images)
     monkeypatch.setattr(runtime, "Classifier", lambda path: wide)
     options = dict.fromkeys(["transductive", "balanced", "bit_depth", "overwrite", "device"])
     tracemalloc.start()

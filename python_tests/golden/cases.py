@@ -49,7 +49,7 @@ def seeded_method(name, backbone, size, way, **settings):
     network = backbones.create(backbone, dropout=0, **kind.backbone_options(backbone))
     recipe = kind.recipe_type(**{**kind.recipe_changes(backbone), "image_size": size, "way": way, **settings})
     method = seed_weights(kind(network, recipe, SOURCE_CLASSES)).double().eval()
-    method.settle()
+    method.sync_backbone()
     return method
 
 

@@ -84,7 +84,7 @@ def scores(backbone, head, adapter, drawn):
     if adapter:
         queries = pixels[episode.query[0]] if adapter.transductive else None
         backbone = adapter(
-            backbone, adapt.Lesson(pixels[episode.support[0]], episode.labels[0], episode.ways, 0, queries)
+            backbone, adapt.SupportSet(pixels[episode.support[0]], episode.labels[0], episode.ways, 0, queries)
         )
     return head(backbone.extract(pixels, head.needs), episode)[0]
 

@@ -75,9 +75,9 @@ def test_captured_fine_tuning_of_a_group_equals_each_episode_alone():
     backbone = backbones.create("conv64f", dropout=0.2).to("cuda", torch.float64)
     labels = torch.tensor([0, 1, 2, 1, 0], device="cuda")
     images = torch.randn(2, 5, 3, 16, 16, dtype=torch.float64, device="cuda")
-    lessons = [adapt.Lesson(support, labels, 3, seed) for seed, support in enumerate(images)]
+    support_sets = [adapt.SupportSet(support, labels, 3, seed) for seed, support in enumerate(images)]
     adapter = adapt.create("finetune", epochs=5, lr=0.001)
     with ops.backend("auto"):
-        _, weights, _ = adapter.fit(backbone, lessons, captured=True)
-        alone = [adapter.fit(backbone, [lesson], captured=False)[1] for lesson in lessons]
+        _, weights, _ = adapter.fit(backbone, support_sets, captured=True)
+        alone = [adapter.fit(backbone, [support_set], captured=False)[1] for support_set in support_sets]
     assert_close(weights, torch.cat(alone), rtol=1e-7, atol=1e-7)

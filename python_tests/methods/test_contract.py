@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import fsl_fast
 from fsl_fast import Episodes, backbones, ops
-from fsl_fast.adapt import Lesson
+from fsl_fast.adapt import SupportSet
 from fsl_fast.common.parts import seeded
 from fsl_fast.methods import METHODS, PROJECTORS
 from fsl_fast.model import Model
@@ -87,7 +87,7 @@ def scores(model: Model, queries=(0, 1, 2, 3), renamed=(0, 1, 2)):
     backbone = model.backbone.eval()
     if model.adapter:
         short = "finetune:epochs=1" if model.adapter.name == "finetune" else None
-        backbone = model.choose_adapter(short)(backbone, Lesson(support, labels, 3, 0))
+        backbone = model.choose_adapter(short)(backbone, SupportSet(support, labels, 3, 0))
     rows = torch.arange(6 + len(queries))[None]
     with torch.no_grad():
         bank = backbone.extract(torch.cat([support, pool[list(queries)]]), model.head.needs)

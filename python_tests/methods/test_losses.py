@@ -179,8 +179,8 @@ def test_mtl_scales_frozen_convolutions_at_first_order():
     assert transfer.scale.shape == (64, 64, 1, 1)
     assert not conv.weight.requires_grad
     nn.init.uniform_(transfer.scale), nn.init.uniform_(transfer.shift)
-    method.settle()
-    method.settle()
+    method.sync_backbone()
+    method.sync_backbone()
     assert_close(conv.weight, frozen * transfer.scale)
     assert method.loss(batch).item() == pytest.approx(adapted_loss(method, batch, 0, 0.01, 10), rel=1e-9)
     vectors = torch.randn(7, 64, dtype=torch.float64, requires_grad=True)

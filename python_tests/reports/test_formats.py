@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import fsl_fast
-from fsl_fast.reports.sheets import Sheet, result_sheets
+from fsl_fast.reports.tables import Table, result_tables
 from fsl_fast.reports.terminal import print_results
 from fsl_fast.reports.text_formats import as_latex
 from python_tests.reports.cases import MODEL, TARGET
@@ -22,10 +22,10 @@ def test_markdown_renders_every_cell_as_its_text(reported):
     rows, out = reported
     rendered = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render((out / "report.md").read_text())
     cells = re.findall(r"<t[hd][^>]*>(.*?)</t[hd]>", rendered)
-    sheets = result_sheets(rows)
+    tables = result_tables(rows)
     assert not any("<" in cell for cell in cells)
     assert list(map(html.unescape, cells)) == [
-        cell for sheet in sheets for line in [sheet.labels + sheet.figures, *sheet.lines] for cell in line
+        cell for table in tables for line in [table.labels + table.figures, *table.lines] for cell in line
     ]
     assert {MODEL, TARGET} <= set(map(html.unescape, cells))
 
@@ -65,7 +65,7 @@ def test_a_terminal_that_lacks_a_letter_spells_it_out(reported, monkeypatch):
 
 
 def test_latex_escapes_names():
-    latex = as_latex([Sheet("t", ["name"], ["x"], [[r"[a]_b & \c%--", "1 ± 2"]])])
+    latex = as_latex([Table("t", ["name"], ["x"], [[r"[a]_b & \c%--", "1 ± 2"]])])
     assert r"{[}a{]}\_b \& \textbackslash{}c\%-{}- & 1 $\pm$ 2 \\" in latex.splitlines()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fsl_fast.reports.sheets import result_sheets
+from fsl_fast.reports.tables import result_tables
 from python_tests.reports.cases import COLOURS, MODEL, STRAYS
 
 # The page runs no script, so the one that reads it is in a page around it.
@@ -63,7 +63,7 @@ def browsed(reported, tmp_path_factory):
 def test_in_a_browser(browsed, reported):
     """One test, since each process that runs a part of it would start a browser of its own."""
     found, screenshot = browsed
-    assert found["sheets"] == [[it.labels + it.figures, *it.lines] for it in result_sheets(reported[0])]
+    assert found["sheets"] == [[it.labels + it.figures, *it.lines] for it in result_tables(reported[0])]
     assert not {"script", "img", "b", "link", "a"} & set(found["tags"])
     assert (found["fetched"], found["overflow"]) == (0, 0)
     assert found["key"] == [MODEL, "projected"]

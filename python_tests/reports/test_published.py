@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from fsl_fast.reports.published import figures, published
-from fsl_fast.reports.sheets import result_sheets
+from fsl_fast.reports.tables import result_tables
 from fsl_fast.studies.cost import size_of
 from fsl_fast.studies.plan import make_plan
 from fsl_fast.studies.recipe import read_recipe
@@ -65,8 +65,8 @@ def rows_of(recipe, template, changes=None, former=False):
 @pytest.mark.parametrize("recipe", MEANS)
 def test_a_shipped_recipe_shows_its_tables_figures(recipe, reported):
     means = {}
-    sheets = result_sheets(list(rows_of(recipe, reported[0][0])))
-    for line in (line for sheet in sheets if sheet.title.startswith("Accuracy") for line in sheet.lines):
+    tables = result_tables(list(rows_of(recipe, reported[0][0])))
+    for line in (line for table in tables if table.title.startswith("Accuracy") for line in table.lines):
         means.setdefault(line[0], []).append(line[-1].partition("[")[2].rstrip("]"))
     shown = [fmean(map(float, shots)) if all(shots) else None for shots in means.values()]
     assert shown == pytest.approx(MEANS[recipe], abs=0.011)
@@ -137,7 +137,7 @@ def test_a_rival_that_starts_from_a_lesser_run_has_no_figure(reported):
 
 def test_a_mean_over_twelve_sets_is_not_set_beside_a_mean_over_two(reported):
     rows = rows_of("table-a4", reported[0][0], {"eval.data": ["dtd", "svhn"], "projector": "fc"})
-    assert "[" not in "".join(result_sheets(list(rows))[0].lines[0])
+    assert "[" not in "".join(result_tables(list(rows))[0].lines[0])
 
 
 @pytest.mark.parametrize(
@@ -178,4 +178,4 @@ def test_a_study_of_format_1_loses_the_figures_of_what_departed_from_the_code(re
 
 def test_a_known_difference_of_the_model_is_printed_with_its_figure(reported):
     rows = [row for row in rows_of("table-a3", reported[0][0]) if row["model"] == "tpn ata"]
-    assert "unit vectors" in result_sheets(rows)[0].notes[-1]
+    assert "unit vectors" in result_tables(rows)[0].notes[-1]

@@ -4,7 +4,7 @@ from scipy import stats
 
 from fsl_fast.reports import comparisons
 from fsl_fast.reports.charts import ticks
-from fsl_fast.reports.sheets import result_sheets
+from fsl_fast.reports.tables import result_tables
 from python_tests.reports.cases import like
 
 PROJECTOR = "With the projector, less without"
@@ -17,7 +17,7 @@ def row(reported):
 
 
 def titled(rows):
-    return {sheet.title.partition(":")[0]: sheet for sheet in result_sheets(rows)}
+    return {table.title.partition(":")[0]: table for table in result_tables(rows)}
 
 
 def test_a_difference_has_the_interval_of_a_paired_test(row):
@@ -60,9 +60,9 @@ def test_the_projector_is_credited_only_where_nothing_else_differs(row, change):
 
 def test_heads_are_set_against_their_own_models_first(reported):
     rows, _ = reported
-    sheet = titled(rows)["Head against head"]
-    assert [line[:3] for line in sheet.lines] == [[row["model"], "mct *", "prototype"] for row in rows[1::2]]
-    for line, first, second in zip(sheet.lines, rows[::2], rows[1::2], strict=True):
+    table = titled(rows)["Head against head"]
+    assert [line[:3] for line in table.lines] == [[row["model"], "mct *", "prototype"] for row in rows[1::2]]
+    for line, first, second in zip(table.lines, rows[::2], rows[1::2], strict=True):
         assert float(line[-1].split()[0]) == pytest.approx(second["accuracy"] - first["accuracy"], abs=0.0051)
 
 
@@ -73,9 +73,9 @@ def test_unrelated_models_are_set_against_the_first(row):
 
 def test_a_line_that_lacks_a_target_has_no_mean(row):
     rows = [like(row, [40, 40], model="a", data="x"), like(row, [60, 60], model="a", data="y")]
-    sheet = titled([*rows, like(row, [90, 90], model="b", data="y")])["Accuracy"]
-    assert sheet.figures == ["x", "y", "mean"]
-    assert [line[3:] for line in sheet.lines] == [
+    table = titled([*rows, like(row, [90, 90], model="b", data="y")])["Accuracy"]
+    assert table.figures == ["x", "y", "mean"]
+    assert [line[3:] for line in table.lines] == [
         ["40.00 ± 0.00", "60.00 ± 0.00", "50.00 ± 0.00"],
         ["", "90.00 ± 0.00", ""],
     ]
@@ -85,7 +85,7 @@ def test_no_result_hides_another_of_the_same_name(row):
     larger = {**row["preprocessing"], "size": 99}
     changes = [{}, {"preprocessing": larger}, {"data_fingerprint": "other"}, {"imbalance": 0.0}, {"query": 1}]
     rows = [like(row, [11 * number] * 2, **change) for number, change in enumerate(changes, 1)]
-    shown = [cell for sheet in result_sheets(rows) if "Accuracy" in sheet.title for it in sheet.lines for cell in it]
+    shown = [cell for table in result_tables(rows) if "Accuracy" in table.title for it in table.lines for cell in it]
     assert {f"{11 * number}.00 ± 0.00" for number in range(1, 6)} <= set(shown)
 
 

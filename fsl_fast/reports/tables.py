@@ -24,7 +24,7 @@ PAIRED = "Points of accuracy, with a 95% interval of the difference on the same 
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Table:
     title: str
     labels: list[str]  # the headings of the columns of names
     figures: list[str]  # and of the columns of numbers, which follow
@@ -39,8 +39,12 @@ def printable(text: str) -> str:
 
 def head_label(row: Row) -> str:
     """A bare "prototype" is the cosine form on a timm model, and the Euclidean one elsewhere."""
-    cosine = row["head"] == "prototype" and row["head_options"]["metric"] == "cosine"
-    return row["head"] + ":metric=cosine" * cosine + " *" * row["transductive"]
+    label = row["head"]
+    if label == "prototype" and row["head_options"]["metric"] == "cosine":
+        label += ":metric=cosine"
+    if row["transductive"]:
+        label += " *"
+    return label
 
 
 def system_label(row: Row) -> str:
@@ -55,22 +59,22 @@ def protocol_label(row: Row) -> str:
     return ", ".join(words)
 
 
-def result_sheets(rows: Sequence[Row]) -> list[Sheet]:
+def result_tables(rows: Sequence[Row]) -> list[Table]:
     """For each protocol, the accuracies and then the comparisons that its rows allow."""
-    sheets = []
+    tables = []
     protocols = grouped(_told_apart(rows), lambda row: comparisons.fields(row, comparisons.PROTOCOL))
     for alike in protocols.values():
         where = f": {protocol_label(alike[0])}" if len(protocols) > 1 else ""
         projected = list(comparisons.projector_pairs(alike))
         models = [] if projected else list(comparisons.model_pairs(alike))
-        sheets += [
+        tables += [
             _accuracies(alike),
             _differences(f"With the projector, less without{where}", projected, lambda row: row["model"]),
             _differences(f"Model against model{where}", models, lambda row: f"{row['model']}, {system_label(row)}"),
             _differences(f"Head against head{where}", list(comparisons.head_pairs(alike)), system_label),
             _over_seeds(f"Across training seeds{where}", alike),
         ]
-    return [sheet for sheet in sheets if sheet.lines]
+    return [table for table in tables if table.lines]
 
 
 def _told_apart(rows: Sequence[Row]) -> list[Row]:
@@ -103,12 +107,12 @@ def _labels(row: Row) -> Labels:
     return {"model": row["model"], "head": head_label(row), "adapter": row["adapter"], "views": views, "shot": shot}
 
 
-def _sheet(
+def _table(
     title: str, cells: Sequence[tuple[Labels, str, T]], show: Callable[[list[T]], str], notes: list[str]
-) -> Sheet:
+) -> Table:
     """A line for each set of labels and a column for each target. `show` words one cell, or the mean of a line."""
     if not cells:
-        return Sheet(title, [], [], [])
+        return Table(title, [], [], [])
     targets = list(dict.fromkeys(target for _, target, _ in cells))
     shown = [name for name in cells[0][0] if name == "model" or any(cell[0][name] != "none" for cell in cells)]
     lines = []
@@ -117,10 +121,10 @@ def _sheet(
         figures = [show([found[target]]) if target in found else "" for target in targets]
         mean = show(list(found.values())) if len(found) == len(targets) else ""
         lines.append([*names, *figures, *[mean] * (len(targets) > 1)])
-    return Sheet(title, shown, [*targets, *["mean"] * (len(targets) > 1)], lines, notes)
+    return Table(title, shown, [*targets, *["mean"] * (len(targets) > 1)], lines, notes)
 
 
-def _accuracies(rows: Sequence[Row]) -> Sheet:
+def _accuracies(rows: Sequence[Row]) -> Table:
     printed = {id(row): published(row) for row in rows}
 
     def show(some: list[Row]) -> str:
@@ -133,10 +137,10 @@ def _accuracies(rows: Sequence[Row]) -> Sheet:
     notes += dict.fromkeys(f"[ ] As published, {figure.source}" for figure in printed.values() if figure)
     notes += dict.fromkeys(figure.caveat for figure in printed.values() if figure and figure.caveat)
     cells = [(_labels(row), row["data"], row) for row in rows]
-    return _sheet(f"Accuracy: {protocol_label(rows[0])}", cells, show, notes)
+    return _table(f"Accuracy: {protocol_label(rows[0])}", cells, show, notes)
 
 
-def _differences(title: str, pairs: Sequence[Pair], name: Callable[[Row], str]) -> Sheet:
+def _differences(title: str, pairs: Sequence[Pair], name: Callable[[Row], str]) -> Table:
     def show(figures: list[Figure]) -> str:
         return "{:+.2f} ± {:.2f}".format(*mean_over_targets(figures))
 
@@ -147,10 +151,10 @@ def _differences(title: str, pairs: Sequence[Pair], name: Callable[[Row], str]) 
 
     cells = [(labels(*pair), pair[0]["data"], comparisons.difference(pair)) for pair in pairs]
     marked = any(row["transductive"] for pair in pairs for row in pair)
-    return _sheet(title, cells, show, [PAIRED, *[TRANSDUCTIVE] * marked])
+    return _table(title, cells, show, [PAIRED, *[TRANSDUCTIVE] * marked])
 
 
-def _over_seeds(title: str, rows: Sequence[Row]) -> Sheet:
+def _over_seeds(title: str, rows: Sequence[Row]) -> Table:
     """The spread that no interval over episodes shows."""
 
     def show(targets: list[dict[int, float]]) -> str:
@@ -168,4 +172,4 @@ def _over_seeds(title: str, rows: Sequence[Row]) -> Sheet:
             labels["model"] = labels["model"].replace(f" seed={setting(alike[0], 'seed')}", "")
             cells.append((labels, alike[0]["data"], seeds))
     notes = ["Mean accuracy (%), and in brackets its standard deviation between training seeds."]
-    return _sheet(title, cells, show, notes + [TRANSDUCTIVE] * any("*" in cell[0]["head"] for cell in cells))
+    return _table(title, cells, show, notes + [TRANSDUCTIVE] * any("*" in cell[0]["head"] for cell in cells))
