@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsl_fast.common.errors import InputError, out_of_memory
-from fsl_fast.common.progress import console
+from fsl_fast.common.progress import logger
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,13 +48,13 @@ def joined() -> Iterator[None]:
     # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
     store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     dist.init_process_group(backend, store=store, rank=own, world_size=count, timeout=PATIENCE)
-    was_quiet, console.quiet = console.quiet, console.quiet or dist.get_rank() > 0
+    was_disabled, logger.disabled = logger.disabled, logger.disabled or dist.get_rank() > 0
     try:
         with _working(together=True):
             yield
             wait()
     finally:
-        console.quiet = was_quiet
+        logger.disabled = was_disabled
         dist.destroy_process_group()
 
 

@@ -62,8 +62,9 @@ def stand_ins(tmp_path_factory, stripes, small_run):
 
 
 @pytest.fixture
-def scaled_down(stand_ins, small_run, tmp_path, monkeypatch):
+def scaled_down(stand_ins, small_run, tmp_path, monkeypatch, caplog):
     """Each verb gets the manual's arguments, but for those that decide how long it takes."""
+    caplog.set_level("INFO", "fsl_fast")  # and sets it back afterwards, since a snippet changes it
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     names = "train", "evaluate", "analyze", "study", "fit", "FewShotClassifier"
     train, evaluate, analyze, study, fit, classifier = (getattr(fsl_fast, name) for name in names)

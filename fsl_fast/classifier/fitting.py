@@ -21,7 +21,7 @@ from fsl_fast.classifier.held_out import HeldOut, hold_out, hold_out_evenly, sco
 from fsl_fast.classifier.near_copies import SPECTRUM, WithSpectrum, class_sizes, group_near_copies
 from fsl_fast.classifier.size_offsets import size_offsets
 from fsl_fast.common.errors import InputError, listing
-from fsl_fast.common.progress import bar, note
+from fsl_fast.common.progress import bar, logger
 from fsl_fast.data import ImageSet, load_pixels, make_views, normalise
 from fsl_fast.data.names import refuse_near_names
 from fsl_fast.features.embedding import Needs, embed, filled_banks
@@ -135,7 +135,7 @@ def fit_adapted(
 
     folds, scores = stratified_folds(before.examples.labels, settings["folds"]), []
     if folds:
-        note(f"The estimate needs {len(folds)} more runs of '{adapter.name}'. --folds 0 does without it.")
+        logger.info(f"The estimate needs {len(folds)} more runs of '{adapter.name}'. --folds 0 does without it.")
     with bar(f"{images.name}: {adapter.name}", len(folds) + 1) as advance:
         adapted, support = adapt_without(before.groups[:0])
         between = distances_in(support)
@@ -162,7 +162,7 @@ def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classif
     old_digests = set(known.digests)
     new = [row for row, digest in enumerate(images.digests) if digest not in old_digests]
     if len(new) < len(images):
-        note(f"{images.name}: {len(images) - len(new)} images are in the classifier already.")
+        logger.info(f"{images.name}: {len(images) - len(new)} images are in the classifier already.")
     if not new:
         return old
     model.head.check([x.shape[1:] for x in known.features], len({*before, *(names[row] for row in new)}))

@@ -16,7 +16,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.options import checked
 from fsl_fast.common.outputs import output_file
-from fsl_fast.common.progress import bar, note
+from fsl_fast.common.progress import bar, logger
 from fsl_fast.images.finding import find_images
 from fsl_fast.images.sources import Source, check_sources
 from fsl_fast.reports.predictions import summary
@@ -56,7 +56,7 @@ def print_predictions(**options: Any) -> None:
         unreadable.extend(batch.unreadable)
 
     _label(count, sys.stdout.buffer if options["out"] is None else None, **options)
-    note(summary(labelled, unfamiliar))
+    logger.info(summary(labelled, unfamiliar))
     raise_for_unreadable(unreadable, labelled)
 
 

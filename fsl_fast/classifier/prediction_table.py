@@ -14,7 +14,7 @@ import numpy as np
 from fsl_fast.common.csv_cells import not_a_formula
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import atomic, writing
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.reports.predictions import as_csv, from_row, header, rows
 from fsl_fast.runtime.predictor import Predictions
 
@@ -53,7 +53,7 @@ class PrintedTable(Table):
 
     def abandon(self, total: int) -> None:
         if self.count:
-            note(
+            logger.info(
                 f"The table is not whole: {self.count} of the {total} images were printed. "
                 "With --out, a stopped job can be continued."
             )
@@ -79,7 +79,7 @@ class SavedTable(Table):
         with writing(self.partial):
             self.file = self.partial.open("ab")
         if self.count:
-            note(f"Going on from the {self.count} images in {self.partial}.")
+            logger.info(f"Going on from the {self.count} images in {self.partial}.")
 
     def _earlier_rows(self, images: Sequence[str]) -> Iterator[tuple[list[str], Predictions]]:
         """Up to the first that is broken."""
@@ -121,7 +121,7 @@ class SavedTable(Table):
         if not self.count:
             self.partial.unlink(missing_ok=True)
             return
-        note(
+        logger.info(
             f"{self.count} of the {total} images are labelled in {self.partial}. "
             f"Run the same command again to go on; {self.path} is written only when all are."
         )

@@ -46,6 +46,21 @@ SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="List unreadab
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fsl-fast {fsl_fast.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def common(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass  # it only declares the options that come before a verb
+
+
 def _show(rows: list[dict[str, Any]]) -> None:
     from fsl_fast.reports.terminal import print_results
 

@@ -1,7 +1,8 @@
-"""Progress bars and notes, on stderr so that stdout holds results alone."""
+"""The logger "fsl_fast" and the progress bars, on stderr so that stdout holds results alone."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,14 +13,27 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def note(text: str) -> None:
-    console.print(text)
+class _ToConsole(logging.Handler):
+    """Through the console, which keeps a message from breaking into a bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(self.format(record))
+
+
+logger = logging.getLogger("fsl_fast")
+logger.addHandler(_ToConsole())
+logger.propagate = False  # or a program that logs would show each message twice
+if logger.level == logging.NOTSET:  # a program may have chosen before the import
+    logger.setLevel(logging.INFO)
 
 
 @contextmanager
 def bar(title: str | None, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(count=1, status="")`. The bar shows the time remaining; without a title there is none."""
-    if title is None:
+    """Yield `advance(count=1, status="")`.
+
+    The bar shows the time remaining; there is none without a title, or where the logger leaves out INFO.
+    """
+    if title is None or not logger.isEnabledFor(logging.INFO):
         yield lambda count=1, status="": None
         return
     columns = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fsl_fast.common.errors import InputError, listing
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.data.names import tidy
 from fsl_fast.images.finding import LOCK, TABLE_SUFFIXES, USUAL_IMAGE_SUFFIXES, contents, holds_images, images_under
 
@@ -88,9 +88,9 @@ def read_class_folders(folder: Path) -> dict[str, list[str]]:
         held = f"{len(loose)} images but no class folders" if loose else "no images"
         raise InputError(f"{folder} holds {held}. Pass a folder laid out as <class>/<image>, or a path,label table.")
     if loose:
-        note(f"{folder}: left out {len(loose)} files that lie in no class folder:{listing(loose)}")
+        logger.warning(f"{folder}: left out {len(loose)} files that lie in no class folder:{listing(loose)}")
     if hidden := [str(path) for path in sorted(folder.glob(".*")) if _looks_like_a_class(path)]:
-        note(f"{folder}: left out {len(hidden)} hidden folders. Rename any that is a class:{listing(hidden)}")
+        logger.warning(f"{folder}: left out {len(hidden)} hidden folders. Rename any that is a class:{listing(hidden)}")
     return members
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from fsl_fast.common.errors import InputError, listing
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.data.names import near_names, refuse_near_names
 from fsl_fast.data.scanning import Scan, digest, pixel_digest, scan_files
 from fsl_fast.images.reading import check_bit_depth, decode, read_bytes
@@ -122,7 +122,7 @@ def gather(
         total = len(faults) + len(entries)
         raise InputError(f"{len(faults)} of the {total} images of {name} cannot be read. {remedy}:{listing(faults)}")
     if faults:
-        note(f"{name}: skipped {len(faults)} unreadable images:{listing(faults)}")
+        logger.warning(f"{name}: skipped {len(faults)} unreadable images:{listing(faults)}")
     check_bit_depth((entry.scan.peak for entry in entries), bit_depth)
 
     entries.sort(key=lambda entry: (entry.label, entry.scan.pixels, entry.origin))
@@ -130,7 +130,7 @@ def gather(
     labels = {entry.label for entry in entries}
     if (clashes or near_names(labels)) and any(is_stored(images.fingerprint) for is_stored in _acceptors.get()):
         offenders = [*clashes.values(), *map(" / ".join, near_names(labels))]
-        note(
+        logger.warning(
             f"{name}: these labels clash, and are read as they were when the work in --out was begun, with each image "
             f"in the first of its classes. Use another --out to start without the clashes:{listing(offenders)}"
         )
@@ -142,7 +142,7 @@ def gather(
             images = _without_copies(name, entries, [*faults, *clashes.values()], bit_depth)
     _report_copies(name, entries)
     if emptied := sorted(members.keys() - images.classes):
-        note(f"{name}: left out {len(emptied)} classes that have no usable image:{listing(emptied)}")
+        logger.warning(f"{name}: left out {len(emptied)} classes that have no usable image:{listing(emptied)}")
     return images
 
 
@@ -190,10 +190,12 @@ def _report_clashes(name: str, clashes: Sequence[str], *, leave_out: bool, all_c
             f"{len(clashes)} images of {name} are filed under more than one class. "
             f"Keep each in its right class only{way_out}:{listing(clashes)}"
         )
-    note(f"{name}: left out {len(clashes)} images that are filed under more than one class:{listing(clashes)}")
+    logger.warning(
+        f"{name}: left out {len(clashes)} images that are filed under more than one class:{listing(clashes)}"
+    )
 
 
 def _report_copies(name: str, entries: Iterable[Entry]) -> None:
     alike = _by_pixels(entries).values()
     if copies := sorted(f"{copy.origin} repeats {first.origin}" for first, *others in alike for copy in others):
-        note(f"{name}: dropped {len(copies)} copies of other images:{listing(copies)}")
+        logger.warning(f"{name}: dropped {len(copies)} copies of other images:{listing(copies)}")

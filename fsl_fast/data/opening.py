@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.data.folders import SPLITS, read_class_folders, splits_in, unwrap
 from fsl_fast.data.image_set import ImageSet, gather
 from fsl_fast.data.layouts import LAYOUTS
@@ -37,7 +37,9 @@ def open_source(
         return training, None
     validation = _open(splits["val"], None, bit_depth, skip_unreadable, training=False)
     if shared := len(set(training.digests) & set(validation.digests)):
-        note(f"{validation.name}: {shared} images are also in {training.name}, which flatters validation accuracy.")
+        logger.warning(
+            f"{validation.name}: {shared} images are also in {training.name}, which flatters validation accuracy."
+        )
     return training, validation
 
 
@@ -75,7 +77,7 @@ def _open(
     if dataset:
         members = LAYOUTS[dataset].read(part)
         if part != path:
-            note(f"{name}: reading {part}, in the layout of {dataset}.")
+            logger.info(f"{name}: reading {part}, in the layout of {dataset}.")
     elif part.is_dir():
         members = read_class_folders(part)
     elif part.suffix.lower() in (*TABLE_SUFFIXES, ".txt"):

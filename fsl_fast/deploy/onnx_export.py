@@ -15,7 +15,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike, atomic
 from fsl_fast.common.options import Count, checked
 from fsl_fast.common.outputs import output_file
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.deploy import onnx_checks, onnx_int8_search
 from fsl_fast.deploy.onnx_graphs import ClassifierGraph, Embedder, EpisodeGraph
 from fsl_fast.deploy.summary import Exported, Measured
@@ -60,7 +60,7 @@ def export(
         if given and not real:
             raise InputError(f"No image in {images} can be read. Pass other --images.")
         halves = onnx_int8_search.unseen_halves(graph, given, fit_digests, bit_depth) if int8 else None
-        note("Tracing the network.")
+        logger.info("Tracing the network.")
         network, backs = graph.network(), graph.backs()
         checked_on = real or onnx_checks.made_images()
         trials = onnx_checks.prepare_trials(graph, checked_on)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from fsl_fast.common.errors import InputError
-from fsl_fast.common.progress import bar, note
+from fsl_fast.common.progress import bar, logger
 from fsl_fast.data.scanning import pixel_digest
 from fsl_fast.deploy import onnx_checks, onnx_int8
 from fsl_fast.deploy.onnx_answers import answer
@@ -66,7 +66,9 @@ def unseen_halves(graph: Embedder, paths: Sequence[str], fitted: Collection[str]
             f"few for half of them to show {LEAST_SAME_LABELS:.0%} agreement. {WHICH_IMAGES}"
         )
     if len(found) < min(len(paths), MOST_IMAGES):
-        note(f"{len(paths) - len(found)} of the --images are the fit's own, repeated or unreadable, and are left out.")
+        logger.warning(
+            f"{len(paths) - len(found)} of the --images are the fit's own, repeated or unreadable, and are left out."
+        )
     pixels = np.stack([found[place] for place in sorted(found)])
     return Halves(pixels[1::2], pixels[::2])  # so that each folder is in both
 
@@ -75,7 +77,7 @@ def search(
     graph: Embedder, network: onnx.ModelProto, backs: Sequence[onnx.ModelProto], halves: Halves, timed: Feeds
 ) -> tuple[onnx.ModelProto, Quantised]:
     """The whole int8 graph and its figures, or else an InputError. It is timed on the inputs `timed`."""
-    note("Running the float32 network on the --images.")
+    logger.info("Running the float32 network on the --images.")
     wanted = answer(graph, network, backs, halves.check)
     if np.bincount(wanted.labels).max() >= LEAST_SAME_LABELS * len(wanted.labels):
         raise InputError(
@@ -124,7 +126,7 @@ def _choose(
         allowed = 1 + AIMED_CHANGED_LABELS * len(got.labels)  # one near-tie would change with any layer in int8
         return bool(np.sum(got.labels != wanted.labels) <= allowed and got.moved(wanted) <= AIMED_MOVED)
 
-    note("Quantising every layer.")
+    logger.info("Quantising every layer.")
     best = build(layers)
     if best.speedup < LEAST_SPEEDUP:
         raise _refusal(
@@ -135,7 +137,7 @@ def _choose(
         return best
     sections = _by_sensitivity(graph, network, backs, layers, _spread(pixels, PROBE_IMAGES))
     for kept in range(1, len(sections)):
-        note(f"Trying {kept} of {len(sections)} sections in float32.")
+        logger.info(f"Trying {kept} of {len(sections)} sections in float32.")
         candidate = build([layer for section in sections[kept:] for layer in section])
         if candidate.speedup < LEAST_SPEEDUP:
             break

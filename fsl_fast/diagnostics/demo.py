@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike, atomic
 from fsl_fast.common.outputs import output_folder
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.evaluation.evaluation import evaluate
 from fsl_fast.images.finding import images_under
 from fsl_fast.store.results import Row
@@ -39,7 +39,7 @@ def demo(out: PathLike | None = None, *, device: str | None = None) -> list[Row]
         with tempfile.TemporaryDirectory() as scratch:
             return demo(scratch, device=device)
     folder = output_folder(out)
-    note("Source: letters from matplotlib's fonts. Target: scikit-learn's handwritten digits.")
+    logger.info("Source: letters from matplotlib's fonts. Target: scikit-learn's handwritten digits.")
     _save({folder / "letters": draw_letters(), folder / "digits": digit_images()})
     names = {
         str(train(folder / "letters", folder / name, resume=True, device=device, **SHARED, **settings)): name

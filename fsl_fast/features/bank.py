@@ -26,7 +26,7 @@ from torch import Tensor
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import cache_folder, trim
 from fsl_fast.common.options import checked
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 
 VERSION = 1  # part of every file's name: raise it when the records, or what a backbone computes, change
 LINE = 64  # bytes; every feature starts on a cache line
@@ -82,7 +82,9 @@ class Bank:
                     with self.lock:
                         return self._append(digests, records)
                 except OSError as error:
-                    note(f"Features will not be cached, since {cache_folder()} cannot be written: {error.strerror}.")
+                    logger.warning(
+                        f"Features will not be cached, since {cache_folder()} cannot be written: {error.strerror}."
+                    )
                     self._leave_cache()
             self._append(digests, records)
         except OSError as error:
@@ -145,7 +147,7 @@ def open_bank(identity: str | None, shapes: Sequence[tuple[int, ...]]) -> Iterat
                 stack.callback(trim, folder, limit * 2**30)
                 file = path.open("a+b", buffering=0)
             except OSError as error:
-                note(f"Features will not be cached, since {folder} cannot be written: {error.strerror}.")
+                logger.warning(f"Features will not be cached, since {folder} cannot be written: {error.strerror}.")
             else:
                 yield stack.enter_context(closing(Bank(file, FileLock(folder.with_suffix(".lock")), shapes)))
                 return

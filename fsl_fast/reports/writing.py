@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fsl_fast.common.files import atomic, writing
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.reports import comparisons
 from fsl_fast.reports.mistakes import Cell, mistakes_section
 from fsl_fast.reports.page import as_page, curves_section
@@ -61,7 +61,9 @@ def write_own(path: Path, content: bytes, mark: bytes, *, at_start: bool = False
     with writing(path):
         found = path.read_bytes() if path.is_file() else b""
     if os.path.lexists(path) and not (found.startswith(mark) if at_start else mark in found):
-        note(f"{path} was not written by fsl_fast, so it is kept, and that part of the report is not written.")
+        logger.warning(
+            f"{path} was not written by fsl_fast, so it is kept, and that part of the report is not written."
+        )
         return
     with atomic(path) as partial:
         partial.write_bytes(content)

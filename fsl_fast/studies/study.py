@@ -16,7 +16,7 @@ from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError, listing, out_of_memory
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.outputs import output_folder
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.evaluation.analysis import analyze
 from fsl_fast.evaluation.evaluation import evaluate
 from fsl_fast.reports.analysis import analysis_tables
@@ -82,7 +82,7 @@ def study(
     plan = make_plan(read_recipe(recipe, given, former), {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable})
     where = choose_device(device)
     if former:
-        note(
+        logger.info(
             f"{folder} goes on with the recipes and defaults that it was begun with. For table-a3, mct, tmhfs, mtl and "
             "ldp:rounds as their papers' code has them, choose another --out."
         )
@@ -97,7 +97,7 @@ def study(
         if all(root.refusal(*demand) for demand in plan.demands()):
             raise InputError(f"None of the recipe's targets can be evaluated. --dry-run says more.{reasons}")
         if obstacles:
-            note(f"The study goes on without the cells that these rule out:{reasons}")
+            logger.warning(f"The study goes on without the cells that these rule out:{reasons}")
         with claim(folder):
             work = _Work(plan, root, StudyFolder(folder, fingerprints), where, obstacles)
             if distributed.size() > 1:
@@ -148,7 +148,7 @@ class _Work:
     def finish(self) -> Study:
         self.folder.write_summary(self.plan.title, self.plan.runs, self.failures)
         for number, run in enumerate(self.plan.runs, 1):
-            note(f"Run {number} of {len(self.plan.runs)}: {run.label}")
+            logger.info(f"Run {number} of {len(self.plan.runs)}: {run.label}")
             try:
                 was_new = self.train(run)
             except Exception as error:
@@ -164,14 +164,16 @@ class _Work:
         except Exception as error:
             self.fail("the analysis", error)
         finished = self.report(self.plan.title)
-        note(f"The report is {self.folder.path / PAGE}")
+        logger.info(f"The report is {self.folder.path / PAGE}")
         return finished
 
     def fail(self, what: str, error: Exception) -> None:
         if out_of_memory(error):
             error = InputError("Out of memory. Lower --image-size, --episodes or --set batch.")
         why = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        note(f"Failed: {what}: {why if isinstance(error, InputError) else ''.join(traceback.format_exception(error))}")
+        logger.warning(
+            f"Failed: {what}: {why if isinstance(error, InputError) else ''.join(traceback.format_exception(error))}"
+        )
         self.failures.append((what, why))
 
     def train(self, run: Run) -> bool:

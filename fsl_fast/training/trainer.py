@@ -17,7 +17,7 @@ from fsl_fast import distributed
 from fsl_fast.common import interrupts
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.parts import evaluating, seeded
-from fsl_fast.common.progress import bar, note
+from fsl_fast.common.progress import bar, logger
 from fsl_fast.data import ImageSet, Tasks, TrainingImages, draws, normalise, sample_episodes
 from fsl_fast.evaluation import scoring
 from fsl_fast.methods import Batch, EpisodeBatch, EpisodicRecipe, Method
@@ -171,7 +171,7 @@ class Trainer:
         finally:
             if self.replacing:
                 if not (folder / REPLACEMENT / LAST).exists():
-                    note(f"The new run saved nothing, so {folder} still holds the old one.")
+                    logger.warning(f"The new run saved nothing, so {folder} still holds the old one.")
                 finish_replacement(folder)
 
     def open_curves(self, folder: Path) -> None:
@@ -204,9 +204,9 @@ class Trainer:
             distributed.wait()
             signals += stops
             if signals:
-                note(f"{folder}: saved at step {progress.step} of {self.total}.")
+                logger.info(f"{folder}: saved at step {progress.step} of {self.total}.")
             elif not progress.validating:
-                note(self.summary())
+                logger.info(self.summary())
 
     def end_validation(self, folder: Path, accuracy: float, interval: float) -> None:
         progress = self.progress
@@ -216,7 +216,7 @@ class Trainer:
             progress.best_accuracy, progress.best_step = accuracy, progress.step
             self.save(folder / BEST, resumable=False)
         self.save(folder / LAST)
-        note(f"{self.summary()}, validation {accuracy:.2f} ± {interval:.2f}")
+        logger.info(f"{self.summary()}, validation {accuracy:.2f} ± {interval:.2f}")
 
     def summary(self) -> str:
         epoch, epochs = (math.ceil(step / self.epoch_steps) for step in (self.progress.step, self.total))

@@ -18,7 +18,7 @@ from fsl_fast.common.files import PathLike
 from fsl_fast.common.options import checked, complete, parse_spec
 from fsl_fast.common.outputs import output_folder, refuse_an_input
 from fsl_fast.common.parts import seeded
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.data import AUGMENTATIONS, ImageSet, open_source
 from fsl_fast.images import Preprocessing
 from fsl_fast.methods import METHODS, PROJECTORS, EpisodicRecipe, Method, Recipe, settings_of_run
@@ -133,7 +133,9 @@ def _train(
         trainer.run(folder, replacing=not resuming and distributed.by_leader(lambda: runs.holds_run(folder)))
     progress = trainer.progress
     if progress.best_accuracy is not None:
-        note(f"{folder}: the best checkpoint is from step {progress.best_step}, at {progress.best_accuracy:.2f}%.")
+        logger.info(
+            f"{folder}: the best checkpoint is from step {progress.best_step}, at {progress.best_accuracy:.2f}%."
+        )
 
 
 def _pretrain(trainer: Trainer, folder: Path, resume: bool, overwrite: bool) -> Path:
@@ -167,7 +169,7 @@ def _fit_to_processes(recipe: Recipe, given: Settings) -> Recipe:
     if changes[name] != whole:
         if name in given:
             raise InputError(f"{processes} processes cannot share {name} = {whole} equally: change one of the two.")
-        note(f"{name} is {changes[name]}, not the recipe's {whole}, so that {processes} processes can share it.")
+        logger.info(f"{name} is {changes[name]}, not the recipe's {whole}, so that {processes} processes can share it.")
     return replace(recipe, **changes)
 
 

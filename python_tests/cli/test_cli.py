@@ -1,3 +1,4 @@
+import importlib.metadata
 import inspect
 import json
 import shutil
@@ -31,6 +32,10 @@ def run(monkeypatch, capsys, tmp_path):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+def test_version(run):
+    assert run("--version") == (0, f"fsl-fast {importlib.metadata.version('fsl_fast')}\n", "")
 
 
 def test_train_then_eval(run, stripes, tmp_path):

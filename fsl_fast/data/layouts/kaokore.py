@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sized
 from pathlib import Path
 
 from fsl_fast.common.errors import InputError, listing
-from fsl_fast.common.progress import note
+from fsl_fast.common.progress import logger
 from fsl_fast.data.layouts.layout import Layout
 from fsl_fast.data.tables import find_by_name, has_columns, read_columns
 
@@ -26,7 +26,7 @@ def usual_classes(members: Mapping[str, Sized]) -> list[str]:
     """Version 1.0 has one female warrior, who cannot be both support and query."""
     lone = [pair for pair, images in members.items() if len(images) == 1]
     if lone:
-        note(f"kaokore: left out {', '.join(lone)}, of which there is a single image.")
+        logger.warning(f"kaokore: left out {', '.join(lone)}, of which there is a single image.")
     return [pair for pair in members if pair not in lone]
 
 
