@@ -48,16 +48,11 @@ def score_supports(head: Head, examples: Examples, support: Tensor, query: Tenso
     """[E,Q,ways] from the rows `support [E,S]`, each of `query [E,Q]` on its own, as a fitted classifier scores it."""
     known, unknown = examples.features[: len(head.needs)], examples.originals[: len(head.needs)]
     labels, ways = examples.labels[support], int(examples.labels.max()) + 1
-    if head.transductive:
-        scores = [
-            head.score(head.fit([x[rows] for x in known], own, ways, seed), [x[asked] for x in unknown])
-            for rows, own, asked in zip(support, labels, query, strict=True)
-        ]
-        return torch.stack(scores)
     bank: Features = known
     if examples.originals is not examples.features:
         bank, query = [torch.cat(pair) for pair in zip(known, unknown, strict=True)], query + len(examples.labels)
-    return head(bank, Episodes(support, labels, query, ways, torch.full_like(query[:, 0], seed)))
+    episodes = Episodes(support, labels, query, ways, torch.full_like(query[:, 0], seed))
+    return head.inductive(bank, episodes) if head.transductive else head(bank, episodes)
 
 
 def score_folds(head: Head, examples: Examples, folds: Sequence[Tensor], seed: int) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from fsl_fast.backbones import VECTOR, Feature
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.parts import Part
 from fsl_fast.ops import Episodes
-from fsl_fast.ops.episodes import gather, in_chunks, membership
+from fsl_fast.ops.episodes import gather, in_chunks, membership, rows_in_use
 
 Features = Sequence[Tensor]  # a tensor for each of a head's `needs`, a row an image
 Fitted = dict[str, Tensor]
@@ -44,8 +44,17 @@ class Head(Part):
         raise NotImplementedError
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
-        """[E,Q,ways]"""
-        raise NotImplementedError
+        """[E,Q,ways]. A head need override it only to be faster, or to be transductive."""
+        return self.inductive(bank, episodes)
+
+    def inductive(self, bank: Features, episodes: Episodes) -> Tensor:
+        """[E,Q,ways] by `fit` and `score`, an episode at a time."""
+        seeds = [0] * len(episodes) if episodes.seeds is None else episodes.seeds.tolist()
+        scores = []
+        for support, labels, query, seed in zip(episodes.support, episodes.labels, episodes.query, seeds, strict=True):
+            fitted = self.fit([x[support] for x in bank], labels, episodes.ways, seed)
+            scores.append(self.score(fitted, [x[query] for x in bank]))
+        return torch.stack(scores)
 
     def episode(self, support: Features, labels: Tensor, ways: int, queries: Features) -> Tensor:
         """[Q,ways]: `forward` for one episode, in a form that an exporter can trace with every count a symbol."""
@@ -106,15 +115,6 @@ def signed_power(x: Tensor, exponent: float, floor: float = 0.0) -> Tensor:
     return torch.where(x < 0, -size, size)
 
 
-def each_episode(head: Head, bank: Features, episodes: Episodes) -> Tensor:
-    """`forward` for a head on maps, of which one episode's are megabytes, and work enough for a call."""
-    scores = [
-        head.episode([x[support] for x in bank], labels, episodes.ways, [x[query] for x in bank])
-        for support, labels, query in zip(episodes.support, episodes.labels, episodes.query, strict=True)
-    ]
-    return torch.stack(scores)
-
-
 def class_means(support: Tensor, labels: Tensor, ways: int) -> Tensor:
     """[...,S,D] and [...,S] -> [...,ways,D]"""
     members = membership(labels, ways).to(support.dtype)
@@ -123,9 +123,15 @@ def class_means(support: Tensor, labels: Tensor, ways: int) -> Tensor:
 
 def compact(bank: Features, episodes: Episodes) -> tuple[list[Tensor], Episodes]:
     """A copy of just the rows that the episodes use, and the episodes numbered to match."""
-    rows, places = torch.cat([episodes.support, episodes.query], 1).unique(return_inverse=True)
-    support, query = places.split([episodes.support.shape[1], episodes.query.shape[1]], 1)
+    rows, support, query = rows_in_use(episodes.support, episodes.query)
     return [x[rows] for x in bank], Episodes(support, episodes.labels, query, episodes.ways, episodes.seeds)
+
+
+def on_rows_in_use(function: Callable[[Tensor], Tensor], x: Tensor, episodes: Episodes, at_once: int) -> Tensor:
+    """`function` of the rows of `x` that the episodes use, and zeros for the rest. `x` may be larger than memory."""
+    rows = rows_in_use(episodes.support, episodes.query)[0]
+    found = torch.cat([function(x[some]) for some in rows.split(at_once)])
+    return found.new_zeros(len(x), found.shape[1]).index_copy(0, rows, found)
 
 
 def wrong_size(part: Part, trained: object, given: object) -> InputError:

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from fsl_fast.backbones import MAP
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.options import Count
-from fsl_fast.heads.base import Features, Fitted, Head, Shapes, class_means, each_episode, wrong_size
-from fsl_fast.ops import Episodes
+from fsl_fast.heads.base import Features, Fitted, Head, Shapes, class_means, wrong_size
 
 SCALE = 7
 TEMPERATURE = 0.025
@@ -59,9 +58,6 @@ class CAN(Head):
 
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
         return self.logits(fitted["prototypes"][None], queries[0].flatten(1, 2)[None])[0]
-
-    def forward(self, bank: Features, episodes: Episodes) -> Tensor:
-        return each_episode(self, bank, episodes)
 
 
 def class_maps(support: Tensor, labels: Tensor, ways: int) -> Tensor:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fsl_fast.backbones import MAP
 from fsl_fast.common.options import Positive
-from fsl_fast.heads.base import Features, Fitted, Head, each_episode, unit
-from fsl_fast.ops import Episodes
+from fsl_fast.heads.base import Features, Fitted, Head, unit
 
 
 class FRN(Head):
@@ -44,6 +43,3 @@ class FRN(Head):
         descriptors = unit(queries[0].flatten(1, 2))
         rebuilt = [(descriptors @ fitted[f"class{label}"].T).square().sum(2) for label in range(len(fitted))]
         return (torch.stack(rebuilt, 2) - descriptors.square().sum(2, keepdim=True)).mean(1)
-
-    def forward(self, bank: Features, episodes: Episodes) -> Tensor:
-        return each_episode(self, bank, episodes)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fsl_fast import ops
 from fsl_fast.backbones import Feature
 from fsl_fast.common.options import Count, Positive
-from fsl_fast.heads.base import Features, Fitted, Head, class_means
+from fsl_fast.heads.base import Features, Fitted, Head, class_means, on_rows_in_use
 from fsl_fast.ops.episodes import membership
 
 SIDE = 6  # of the map that the published length scale reads
@@ -120,12 +120,9 @@ class MCT(Head):
         return _log(belief)
 
     def forward(self, bank: Features, episodes: ops.Episodes) -> Tensor:
-        # The bank may be far larger than memory, so only the rows in use are read, a few at a time.
-        rows = torch.cat([episodes.support, episodes.query], 1).unique()
         hidden = []
         for last in bank[::2]:
-            used = torch.cat([self.scale.hidden(last[some]) for some in rows.split(ROWS_AT_ONCE)])
-            hidden += 2 * [used.new_zeros(len(last), used.shape[1]).index_copy(0, rows, used)]
+            hidden += 2 * [on_rows_in_use(self.scale.hidden, last, episodes, ROWS_AT_ONCE)]
         branches = [maps.flatten(1) for maps in bank]
         return _log(ops.transduce(branches, hidden, *self.scale.readout(), episodes, self.passes))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,7 +12,7 @@ from fsl_fast.backbones import MAP
 from fsl_fast.backbones.layers import Conv, draw_convolutions
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.options import Count
-from fsl_fast.heads.base import Features, Fitted, Head, Shapes, class_means, each_episode, wrong_size
+from fsl_fast.heads.base import Features, Fitted, Head, Shapes, class_means, wrong_size
 from fsl_fast.ops import Episodes
 
 HIDDEN = 8
@@ -70,4 +71,8 @@ class Relation(Head):
         return self.relate(self.fit(support, labels, ways)["classes"], queries[0], self.transductive)
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
-        return each_episode(self, bank, episodes)
+        scores = [
+            self.episode([bank[0][support]], labels, episodes.ways, [bank[0][query]])
+            for support, labels, query in zip(episodes.support, episodes.labels, episodes.query, strict=True)
+        ]
+        return torch.stack(scores)

@@ -11,7 +11,17 @@ from torch import Tensor, nn
 from fsl_fast.backbones import MAP
 from fsl_fast.backbones.layers import Conv
 from fsl_fast.common.options import Count, Fraction, Positive
-from fsl_fast.heads.base import Features, Fitted, Shapes, VectorHead, nearest, squared_distances, unit, wrong_size
+from fsl_fast.heads.base import (
+    Features,
+    Fitted,
+    Shapes,
+    VectorHead,
+    nearest,
+    on_rows_in_use,
+    squared_distances,
+    unit,
+    wrong_size,
+)
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import membership
 
@@ -110,11 +120,8 @@ class TPN(VectorHead):
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         if self.statistics == "query":
             return self.with_own_statistics(bank[0], episodes)
-        # The bank may be far larger than memory, so only the rows in use are read; in training, as BN's one batch.
-        rows = torch.cat([episodes.support, episodes.query], 1).unique()
-        parts = rows.split(len(rows) if self.training else ROWS_AT_ONCE)
-        points = torch.cat([self.embed(bank[0][some]) for some in parts])
-        return super().forward([points.new_zeros(len(bank[0]), points.shape[1]).index_copy(0, rows, points)], episodes)
+        at_once = len(bank[0]) if self.training else ROWS_AT_ONCE  # in training, the rows are BN's one batch
+        return super().forward([on_rows_in_use(self.embed, bank[0], episodes, at_once)], episodes)
 
     def with_own_statistics(self, maps: Tensor, episodes: Episodes) -> Tensor:
         rows = torch.cat([episodes.support, episodes.query], 1)

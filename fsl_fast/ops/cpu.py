@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fsl_fast.ops import dn4, native, projection
 from fsl_fast.ops.dispatch import as_dtype, kernel
-from fsl_fast.ops.episodes import allocate_scores
+from fsl_fast.ops.episodes import allocate_scores, rows_in_use
 
 Indices = tuple[Tensor, Tensor, Tensor, int]  # support, labels, query, ways
 
@@ -39,9 +39,8 @@ def _readable(
 ) -> tuple[list[Tensor], Indices]:
     """The banks as they are, or, if a kernel cannot read one in place, copies of just the rows in use."""
     if not all(bank.dtype == torch.float32 and _has_dense_rows(bank) for bank in banks):
-        rows, places = torch.cat([support, query], 1).unique(return_inverse=True)
+        rows, support, query = rows_in_use(support, query)
         banks = _floats(*[bank.index_select(0, rows) for bank in banks])
-        support, query = places.split([support.shape[1], query.shape[1]], 1)
     return banks, (_dense(support), _dense(labels), _dense(query), ways)
 
 

@@ -111,6 +111,13 @@ def gather(bank: Tensor, rows: Tensor) -> Tensor:
     return bank[rows].to(score_dtype(bank))
 
 
+def rows_in_use(support: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct rows of the bank that episodes use, and `support` and `query` as places among those."""
+    rows, places = torch.cat([support, query], 1).unique(return_inverse=True)
+    support, query = places.split([support.shape[1], query.shape[1]], 1)
+    return rows, support, query
+
+
 def membership(labels: Tensor, ways: int) -> Tensor:
     """[..., ways, S]: whether each support item belongs to each class."""
     return labels.unsqueeze(-2) == torch.arange(ways, device=labels.device).unsqueeze(-1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fsl_fast import Episodes, heads, ops
+from python_tests import oracles
 from python_tests.heads.alone import ALONE
 from python_tests.heads.cases import WAYS, make_bank, make_episodes, make_head
 
@@ -74,3 +75,17 @@ def test_identical_images_give_finite_scores(case):
 def test_a_repeated_view_changes_nothing(case):
     head, bank, episodes = case
     assert_close(head.over_views([bank, bank], episodes).softmax(-1), head(bank, episodes).softmax(-1))
+
+
+def test_fit_and_score_alone_make_a_head():
+    class NearestMean(heads.Head):
+        def fit(self, support, labels, ways, seed=0):
+            return {"means": oracles.class_means(support[0], labels), "seed": torch.tensor(seed)}
+
+        def score(self, fitted, queries):
+            return fitted["seed"] - torch.cdist(queries[0], fitted["means"]).square()
+
+    bank, episodes = make_bank(NearestMean()), make_episodes()
+    expected = episodes.seeds[:, None, None] + ops.prototype_logits(bank[0], episodes)
+    assert_close(NearestMean().over_views([bank], episodes), expected.log_softmax(-1))
+    assert_close(NearestMean()(bank, episodes), expected)
