@@ -17,8 +17,8 @@ import fsl_fast
 from fsl_fast import backbones
 from fsl_fast.backbones.timm_model import published_config
 from fsl_fast.cli import app
+from fsl_fast.common.options import distinct
 from fsl_fast.diagnostics import demo
-from fsl_fast.evaluation.evaluation import distinct
 from python_tests.backbones.test_libfewshot import conv64f, trained
 
 ROOT = Path(__file__).parents[1]

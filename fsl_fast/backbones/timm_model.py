@@ -52,15 +52,22 @@ class TimmModel(Backbone):
                 "Its weights come from huggingface.co on first use. Check the connection, or pass a trained run."
             ) from error
         use_winograd(self.network)
+        self.normalises_stages = True
 
     def run(self, images: Tensor, depth: int) -> tuple[Tensor, list[Tensor]]:
         if depth == 0:
             return self.network(images), []
         if not hasattr(self.network, "forward_intermediates"):
             raise InputError(f"{self.name} gives no feature maps: choose a head on vectors, such as prototype.")
-        options: dict[str, Any] = {"indices": None if depth == EVERY_STAGE else depth, "norm": True}
-        if type(self.network).__name__.startswith("Hiera"):  # they refuse to normalise their stages
-            options["norm"] = False
+        try:
+            return self._stages(images, depth, self.normalises_stages)
+        except AssertionError:  # how timm says that a network cannot; a wrong size fails the second time too
+            found = self._stages(images, depth, norm=False)
+            self.normalises_stages = False
+            return found
+
+    def _stages(self, images: Tensor, depth: int, norm: bool) -> tuple[Tensor, list[Tensor]]:
+        options: dict[str, Any] = {"indices": None if depth == EVERY_STAGE else depth, "norm": norm}
         if not self._gives_class_tokens():
             final, maps = self.network.forward_intermediates(images, **options)
             return self.network.forward_head(final), maps

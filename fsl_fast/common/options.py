@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -19,6 +19,16 @@ _WORDS = {int: "a whole number, 0 or more", float: "a number, 0 or more", bool: 
 # torch holds whole numbers in int64 and seeds in uint64. It computes in float32, which ends near 3e38.
 LARGEST = {int: 2**63 - 1, float: 1e30}
 LARGEST_SEED = 2**64 - 1
+
+
+def as_list(given: Any) -> list[Any]:
+    """An option that takes one value or several."""
+    return list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+
+
+def distinct(given: Any) -> list[Any]:
+    """`as_list`, with each value once."""
+    return list(dict.fromkeys(as_list(given)))
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:

@@ -13,11 +13,12 @@ from fsl_fast.backbones import VECTOR
 from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
+from fsl_fast.common.options import distinct
 from fsl_fast.common.outputs import output_folder
 from fsl_fast.common.progress import bar
 from fsl_fast.data import ImageSet, check_episodes, check_protocol, draws, open_images, open_source
 from fsl_fast.evaluation import measures
-from fsl_fast.evaluation.evaluation import distinct, evaluate
+from fsl_fast.evaluation.evaluation import evaluate
 from fsl_fast.features.embedding import filled_banks
 from fsl_fast.images.preprocessing import check_side
 from fsl_fast.model import Model

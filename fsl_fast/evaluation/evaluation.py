@@ -18,7 +18,7 @@ from fsl_fast.adapt import NONE, Adapter
 from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
-from fsl_fast.common.options import checked
+from fsl_fast.common.options import checked, distinct
 from fsl_fast.common.outputs import output_folder
 from fsl_fast.data import ImageSet, LazyTasks, check_protocol, open_images, parse_views
 from fsl_fast.evaluation import scoring
@@ -128,11 +128,6 @@ def evaluate(
         if folder and distributed.leads():
             write_reports(folder, [Cell(row, sets[row["rerun"]["data"]], folder) for row in rows])
     return rows
-
-
-def distinct(given: Any) -> list[Any]:
-    several = isinstance(given, Sequence) and not isinstance(given, str)
-    return list(dict.fromkeys(given)) if several else [given]
 
 
 def _plan(system: System, target: Target, protocol: Row, reading: Row, subset: bool, device: torch.device) -> list[Row]:

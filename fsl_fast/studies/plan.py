@@ -11,14 +11,14 @@ from typing import Any, get_type_hints
 
 from fsl_fast import adapt, backbones, heads
 from fsl_fast.common.errors import InputError, look_up, unknown
-from fsl_fast.common.options import Count, checked, parse_spec
+from fsl_fast.common.options import Count, as_list, checked, distinct, parse_spec
 from fsl_fast.data import parse_views
 from fsl_fast.data.sampling import check_protocol
 from fsl_fast.features.embedding import Precision
 from fsl_fast.heads.ldp import LDP
 from fsl_fast.images.preprocessing import check_side
 from fsl_fast.methods import METHODS, Recipe
-from fsl_fast.studies.recipe import Group, Section, StudyRecipe, listed, settings_of, with_options
+from fsl_fast.studies.recipe import Group, Section, StudyRecipe, settings_of, with_options
 from fsl_fast.training.training import BEYOND_RECIPE, DEFAULT_METHOD, make_recipe
 
 PARENTS = ("init", "teacher")
@@ -140,7 +140,7 @@ def _check_limits(plan: Plan) -> None:
 
 
 def _runs_of(group: Group, earlier: list[Run], former: bool) -> list[Run]:
-    axes = {key: list(dict.fromkeys(listed(values))) for key, values in group.settings.items()}
+    axes = {key: distinct(values) for key, values in group.settings.items()}
     methods = [str(method) for method in axes.pop("method", [DEFAULT_METHOD])]
     runs = []
     for method in methods:
@@ -198,7 +198,7 @@ def _typed_options(block: Section) -> Section:
 
 
 def _shots_of(block: Section) -> list[int]:
-    return list(dict.fromkeys(checked("shot", shot, Count) for shot in listed(block.get("shot", 5))))
+    return list(dict.fromkeys(checked("shot", shot, Count) for shot in as_list(block.get("shot", 5))))
 
 
 def _jobs_of(run: Run, block: Section, former: bool) -> list[Job]:
@@ -207,7 +207,7 @@ def _jobs_of(run: Run, block: Section, former: bool) -> list[Job]:
     if name and _axes(run.group):
         name = f"{name} ({run.label})"
     specs: dict[str, list[Any]] = {
-        key: list(dict.fromkeys(map(str, listed(block[key])))) if key in block else [default]
+        key: list(dict.fromkeys(map(str, as_list(block[key])))) if key in block else [default]
         for key, default in (("head", None), ("adapter", None), ("views", adapt.NONE))
     }
     for head in filter(None, specs["head"]):
@@ -233,7 +233,7 @@ def _former_head(spec: str) -> str:
 
 
 def _axes(group: Group) -> list[str]:
-    return [key for key, values in group.settings.items() if len(set(listed(values))) > 1]
+    return [key for key, values in group.settings.items() if len(distinct(values)) > 1]
 
 
 def _check_part(kind: str, spec: str, registry: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from fsl_fast.adapt import ADAPTERS
 from fsl_fast.common.errors import InputError, look_up, unknown
 from fsl_fast.common.files import PathLike
-from fsl_fast.common.options import parse_spec
+from fsl_fast.common.options import as_list, parse_spec
 from fsl_fast.methods import METHODS
 from fsl_fast.training.training import BEYOND_RECIPE, DEFAULT_METHOD, LENGTH
 
@@ -48,10 +48,6 @@ class StudyRecipe:
 
 def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
-
-
-def listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def settings_of(method: str) -> list[str]:
@@ -90,9 +86,9 @@ def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None, form
     common = _table(content.get("eval", {}), "[eval]", EVAL_KEYS)
 
     groups = []
-    for run in listed(content.get("run", {})):
+    for run in as_list(content.get("run", {})):
         own = _table(run, "[[run]]", ["name", "eval", *every_setting])
-        name, blocks = own.pop("name", None), listed(own.pop("eval", {} if common else []))
+        name, blocks = own.pop("name", None), as_list(own.pop("eval", {} if common else []))
         evaluations = [_changed({**common, **_table(block, "[[run.eval]]", EVAL_KEYS)}, testing) for block in blocks]
         settings = _overridden(_overridden(shared, own), _keeping_untrained({**shared, **own}, training))
         groups.append(Group(name and str(name), settings, [block for block in evaluations if block["data"]]))
@@ -105,7 +101,7 @@ def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None, form
         analysis = _changed(_table(content["analyze"], "[analyze]", ANALYZE_KEYS), {**inherited, **analysing})
     blocks = [block for group in groups for block in group.evaluations] + ([analysis] if analysis else [])
     used = {name for block in blocks for name in block["data"]}
-    if strangers := [name for name in listed(testing.get("data", [])) if name not in used]:
+    if strangers := [name for name in as_list(testing.get("data", [])) if name not in used]:
         targets = [
             name for group in read_recipe(recipe).groups for block in group.evaluations for name in block["data"]
         ]
@@ -118,7 +114,7 @@ def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None, form
 def _refuse_idle(settings: Section, groups: list[Group]) -> None:
     """A setting reaches only the methods that have it, so one that reaches none would pass unnoticed."""
     methods = list(
-        dict.fromkeys(str(name) for it in groups for name in listed(it.settings.get("method", DEFAULT_METHOD)))
+        dict.fromkeys(str(name) for it in groups for name in as_list(it.settings.get("method", DEFAULT_METHOD)))
     )
     known = {name for method in methods for name in settings_of(method)}
     if idle := [name for name in settings if name not in known]:
@@ -132,7 +128,7 @@ def _table(content: Any, where: str, keys: Collection[str]) -> Section:
     for key, value in table.items():
         if key not in keys:
             raise unknown(f"key in {where}", key, keys)
-        if key not in SECTIONS and (value == [] or any(isinstance(item, list | dict) for item in listed(value))):
+        if key not in SECTIONS and (value == [] or any(isinstance(item, list | dict) for item in as_list(value))):
             raise InputError(f"{key} in {where} must be one value, or a list of one or more, not {value!r}.")
     return table
 
@@ -163,8 +159,8 @@ def _changed(block: Section, changes: Section) -> Section:
     """Targets that an option names are chosen from the block's own, which may have views that suit only them."""
     if "data" not in block:
         raise InputError('Each [eval] and [analyze] needs its targets, as in data = ["eurosat"].')
-    targets = [str(name) for name in listed(block["data"])]
-    kept = [name for name in targets if name in listed(changes.get("data", targets))]
+    targets = [str(name) for name in as_list(block["data"])]
+    kept = [name for name in targets if name in as_list(changes.get("data", targets))]
     return {**block, **changes, "data": list(dict.fromkeys(kept))}
 
 
