@@ -131,7 +131,9 @@ def test_openvino_comes_to_pillows_very_pixels(precision, tmp_path):
 
 
 @pytest.mark.parametrize("run", [in_openvino, in_opencv, in_old_onnxruntime])
-def test_a_fixed_size_file_runs_elsewhere(run, fixed_size, stripes):
+def test_a_fixed_size_file_runs_elsewhere(run, fixed_size, stripes, request):
+    if run is in_opencv and "episode" in request.node.callspec.id:
+        request.applymarker(pytest.mark.xfail(reason="OpenCV mixes up its integer types in this graph", strict=True))
     for count in 1, 3:
         check(run, fixed_size, stack(stripes, [9], slice(count), RESIZE, RESIZE))
 
