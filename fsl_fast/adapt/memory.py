@@ -32,18 +32,24 @@ def fitting(free: int, each: int) -> int:
     return max(1, min(MOST_AT_ONCE, int(SHARE_OF_FREE_MEMORY * free / each)))
 
 
-def episode_bytes(backbone: Backbone, size: int, batch: int, images: int) -> int:
-    """An estimate, from what one pass over a minibatch keeps for its gradient."""
+def kept_for_gradient(network: Backbone, images: Tensor) -> dict[int, int]:
+    """The bytes of each storage that a pass keeps for its gradient, by its address."""
     kept: dict[int, int] = {}
 
-    def note(tensor: Tensor) -> Tensor:
+    def keep(tensor: Tensor) -> Tensor:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
+        return tensor.detach()  # the tensor itself would make a cycle with its graph, and never be freed
 
+    with seeded(0, network.device), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        network(images)
+    return kept
+
+
+def episode_bytes(backbone: Backbone, size: int, batch: int, images: int) -> int:
+    """An estimate, from what one pass over a minibatch keeps for its gradient."""
     network = copy.deepcopy(backbone).train().requires_grad_()
     minibatch = next(network.parameters()).new_zeros(batch, 3, size, size)
-    with seeded(0, backbone.device), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        network(minibatch)
+    kept = kept_for_gradient(network, minibatch)
     # What is kept includes the weights. There is a gradient for each part of it, and the full and the short minibatch
     # have a graph each. An image is held as bytes, as numbers, and as numbers again in the stack.
     return 4 * sum(kept.values()) + images * minibatch[0].numel() * (1 + 2 * minibatch.element_size())

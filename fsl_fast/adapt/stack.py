@@ -80,11 +80,7 @@ def can_stack(backbone: Backbone, size: int) -> bool:
         apart = torch.cat([vectors([0]), vectors([1])])
         try:
             together = vectors([0, 1])
-        except (
-            RuntimeError,
-            AssertionError,
-            ValueError,
-        ) as error:
+        except (RuntimeError, AssertionError, ValueError) as error:
             if out_of_memory(error):
                 raise
             return False  # a layer that reads all channels gets the wrong shape

@@ -158,9 +158,9 @@ def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classif
     if LOGITS in model.head.needs:
         raise InputError(f"The head '{model.head.name}' is part of the adapted network: fit again on all the images.")
     before = [known.classes[label] for label in known.labels.tolist()]
-    _check_new_labels(dict(zip(known.digests, before, strict=True)), images, names)
-    old_digests = set(known.digests)
-    new = [row for row, digest in enumerate(images.digests) if digest not in old_digests]
+    label_by_digest = dict(zip(known.digests, before, strict=True))
+    _check_new_labels(label_by_digest, images, names)
+    new = [row for row, digest in enumerate(images.digests) if digest not in label_by_digest]
     if len(new) < len(images):
         logger.info(f"{images.name}: {len(images) - len(new)} images are in the classifier already.")
     if not new:

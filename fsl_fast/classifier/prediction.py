@@ -14,7 +14,7 @@ from fsl_fast import __version__, runtime
 from fsl_fast.classifier.prediction_table import PrintedTable, SavedTable, Table
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
-from fsl_fast.common.options import checked
+from fsl_fast.common.options import as_list, checked
 from fsl_fast.common.outputs import output_file
 from fsl_fast.common.progress import bar, logger
 from fsl_fast.images.finding import find_images
@@ -72,7 +72,7 @@ def _label(
     overwrite: bool,
     device: str | None,
 ) -> None:
-    images = find_images(paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths])
+    images = find_images(as_list(paths))
     saved = None if out is None else output_file(out, overwrite, [file, *images])
     classifier = _load(Path(file).expanduser(), transductive, balanced, device)
     if bit_depth is not None:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from fsl_fast import backbones
+from fsl_fast.adapt.memory import kept_for_gradient
 from fsl_fast.common.options import parse_spec
 from fsl_fast.common.parts import seeded
 from fsl_fast.data import parse_views
@@ -117,14 +117,7 @@ def _largest_batch(backbone: backbones.Backbone, size: int) -> int:
     """The most images to time at once. A GPU needs a usual batch to show its speed; a CPU does not."""
     if backbone.device.type != "cpu":
         return USUAL_BATCH
-    kept: dict[int, int] = {}  # bytes, by their address
-
-    def keep(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()  # the tensor itself would make a cycle with its graph, and never be freed
-
-    with seeded(0, backbone.device), torch.enable_grad(), saved_tensors_hooks(keep, lambda tensor: tensor):
-        backbone.requires_grad_(True).train()(_blank(backbone, size, 2))
+    kept = kept_for_gradient(backbone.requires_grad_(True).train(), _blank(backbone, size, 2))
     weights = {parameter.untyped_storage().data_ptr() for parameter in backbone.parameters()}
     per_image = sum(length for address, length in kept.items() if address not in weights) // 2
     return min(USUAL_BATCH, CPU_BYTES_TO_TIME // max(1, per_image))

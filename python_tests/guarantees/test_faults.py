@@ -45,13 +45,6 @@ def figures(folder):
     return predictions(folder), [(row["key"], row["per_episode"]) for row in read_rows(folder)]
 
 
-@pytest.fixture(scope="module")
-def unbroken(stripes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    run(processes.training(stripes, folder / "run"), FSL_FAST_CACHE=str(folder / "cache"))
-    return folder / "run"
-
-
 def timed(words, report, moment):
     """Moments are in processor time, so that a busy machine does not bring them all forward to the start."""
 

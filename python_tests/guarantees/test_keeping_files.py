@@ -39,13 +39,6 @@ def old(small_run, tmp_path):
     return shutil.copytree(small_run, tmp_path / "run")
 
 
-@pytest.fixture(scope="module")
-def unbroken(stripes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    run(processes.training(stripes, folder / "run"), FSL_FAST_CACHE=str(folder / "cache"))
-    return folder / "run"
-
-
 def test_training_keeps_the_users_files_in_its_folder(train_small, stripes, tmp_path):
     with SummaryWriter(tmp_path / "tensorboard") as board:
         board.add_scalar("loss", 0.5, 2)  # the run's own tag and step
