@@ -179,9 +179,8 @@ def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classif
     # The backbone knows the old labels, so no image can be held out of it any more.
     old_thresholds = dict(zip(known.classes, old.calibration.novelty_thresholds, strict=True))
     novelty_thresholds = [old_thresholds.get(name, max(old.calibration.novelty_thresholds)) for name in support.classes]
-    kept = replace(
-        old.calibration, offsets=[0.0] * len(support.classes), novelty_thresholds=novelty_thresholds, held_out=False
-    )
+    offsets = _held_out_with_offsets(model.head, support.examples, old.settings["seed"])[1].tolist()
+    kept = replace(old.calibration, offsets=offsets, novelty_thresholds=novelty_thresholds, held_out=False)
     return Classifier(model, support, _fit(model.head, support, old.settings), kept, None, old.settings)
 
 

@@ -190,6 +190,8 @@ def test_a_fine_tuned_fit_does_not_favour_its_largest_class(model, stripes):
     tuned = FewShotClassifier(model, head="logistic", adapter=TUNING, folds=0)
     predicted = tuned.fit([paths[row] for row in few], [labels[row] for row in few]).predict(paths[14:24] + paths[26:])
     assert np.mean(predicted == "test0") < 1 / 3
+    predicted = tuned.add(paths[14:15], labels[14:15]).predict(paths[15:24] + paths[26:])
+    assert np.mean(predicted == "test0") < 1 / 3
 
 
 def test_only_a_transductive_call_lets_images_inform_each_other(model, support, queries):
