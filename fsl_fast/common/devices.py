@@ -10,6 +10,9 @@ import torch
 from fsl_fast.common.cores import limited
 from fsl_fast.common.errors import InputError, out_of_memory
 
+# The compute capabilities of P100, V100, A100, H100 and B200. Other NVIDIA GPUs run float64 32 or 64 times slower.
+FAST_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
+
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The named device; by default the GPU, where there is one."""
@@ -21,6 +24,15 @@ def choose_device(name: str | torch.device | None) -> torch.device:
             raise
         reason = str(error).splitlines()[0]
         raise InputError(f"The device '{name}' cannot be used ({reason}). Try --device cpu.") from error
+
+
+def solver_dtype(device: torch.device) -> torch.dtype:
+    """The widest float that the device is good at. Apple's GPUs have no float64, and consumer cards a slow one."""
+    if device.type != "cuda":
+        return torch.float32 if device.type == "mps" else torch.float64
+    capability = torch.cuda.get_device_capability(device)
+    fast = capability[0] == 9 if torch.version.hip else capability in FAST_FLOAT64  # AMD's gfx9 is the Instinct line
+    return torch.float64 if fast else torch.float32
 
 
 @cache
