@@ -57,12 +57,28 @@ class ConvBN(nn.Module):
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if (bn := self.bn) is None:
             return self.conv(x, skip, self.slope, self.pool)
+        fused = bn.training and bn.momentum is not None and bn.track_running_stats
+        if fused and x.is_cuda and self.conv.bias is not None:
+            return self._without_bias(x, skip, bn, self.conv.bias)
         z = self.conv(x)
-        if not (bn.training and kernels_pay(z) and bn.momentum is not None and bn.num_batches_tracked is not None):
-            return ending(bn(z), skip, self.slope, self.pool)
+        if fused and (z.is_cuda or kernels_pay(z)):
+            return self._fused(z, skip, bn, bn.bias)
+        return ending(bn(z), skip, self.slope, self.pool)
+
+    def _fused(self, z: Tensor, skip: Tensor | None, bn: nn.BatchNorm2d, beta: Tensor) -> Tensor:
+        assert bn.num_batches_tracked is not None and bn.momentum is not None
         bn.num_batches_tracked.add_(1)
-        vectors = bn.weight, bn.bias, bn.running_mean, bn.running_var
+        vectors = bn.weight, beta, bn.running_mean, bn.running_var
         return ops.bn_pool_relu(z, *vectors, skip, self.slope, self.pool, bn.momentum, bn.eps)
+
+    def _without_bias(self, x: Tensor, skip: Tensor | None, bn: nn.BatchNorm2d, bias: Tensor) -> Tensor:
+        """The batch's mean takes the bias away again, and cuDNN would spend three passes over the maps on it."""
+        assert bn.running_mean is not None and bn.momentum is not None
+        z = self.conv._conv_forward(x, self.conv.weight, None)
+        # A gradient of zero, and not none, so that weight decay still reaches the bias.
+        y = self._fused(z, skip, bn, bn.bias.add(bias, alpha=0))
+        bn.running_mean.data.add_(bias.detach(), alpha=bn.momentum)
+        return y
 
     def fold(self) -> None:
         """Make BN part of the convolution, for inference."""

@@ -47,9 +47,21 @@ def layer(rows, inputs, outputs, dtype=torch.float32, training=True, wanted=(Tru
     gpu.projection.linear_bn_relu_backward(y, *leaves, *kept, training, 1e-5, *wanted)
 
 
+def maps(shape, pool, skip, dtype=torch.float32):
+    z, vector = torch.zeros(shape, dtype=dtype), torch.ones(shape[1])
+    inputs = z, vector, vector, z if skip else None, 0.1, pool, 1e-5
+    y, mean, var = gpu.normalisation.bn_pool_relu(*inputs)
+    gpu.normalisation.bn_pool_relu_backward(y, *inputs, mean, var)
+
+
 HALVES = torch.float16, torch.bfloat16
 CASES = {
-    "usual": [partial(gram, 100, 18432), partial(dn4, 441, 64, gradient=True), partial(layer, 4096, 64, 64)],
+    "usual": [
+        partial(gram, 100, 18432),
+        partial(dn4, 441, 64, gradient=True),
+        partial(layer, 4096, 64, 64),
+        partial(maps, (8, 64, 21, 21), "floor", True),
+    ],
     "wide": [partial(gram, 325, 30976), partial(gram, 20, 640), partial(dn4, 25, 640), partial(layer, 128, 640, 640)],
     "inference": [partial(dn4, 441, 64), partial(layer, 4096, 64, 64, training=False, wanted=(True, False))],
     "half": [
@@ -60,6 +72,8 @@ CASES = {
             partial(dn4, 441, 64, dtype=dtype, gradient=True),
             partial(layer, 4096, 64, 64, dtype),
             partial(layer, 128, 640, 640, dtype),
+            partial(maps, (8, 64, 21, 21), "floor", True, dtype),
+            partial(maps, (2, 160, 5, 5), "none", False, dtype),
         )
     ],
     "odd": [
@@ -72,6 +86,7 @@ CASES = {
         partial(layer, 101, 37, 21, wanted=(False, True)),
         partial(layer, 101, 63, 63),
         partial(layer, 101, 130, 129),
+        partial(maps, (3, 19, 7, 9), "ceil", True),
     ],
     # Triton makes a constant of any argument that equals 1, which the interpreter does not.
     "ones": [
@@ -79,6 +94,7 @@ CASES = {
         partial(dn4, 1, 1, k=1, gradient=True, rows=1, sizes=(1, 1, 1), ways=1),
         partial(layer, 1, 1, 1, training=False),
         partial(layer, 2, 1, 1),
+        partial(maps, (2, 1, 1, 1), "ceil", True),
     ],
 }
 

@@ -6,7 +6,7 @@ from python_tests.ops import properties
 from python_tests.ops.properties import fuzz
 
 IN_CUDA = [properties.prototype, properties.transduce, properties.logistic, properties.sgd]
-IN_TRITON = [properties.dn4, properties.dn4_gradient, properties.linear_bn_relu]
+IN_TRITON = [properties.dn4, properties.dn4_gradient, properties.linear_bn_relu, properties.bn_pool_relu]
 
 
 @pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.full)])
