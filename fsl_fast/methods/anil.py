@@ -28,6 +28,7 @@ class ANILRecipe(EpisodicRecipe):
 
 class ANIL(Method[ANILRecipe]):
     recipe_type = ANILRecipe
+    static_loss = True
     head: MetaLinear
 
     @staticmethod

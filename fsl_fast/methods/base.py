@@ -45,9 +45,17 @@ class Method(nn.Module, Generic[R]):
     default_backbone = "resnet12"
     projects: Feature = VECTOR
     validates_adapted = True
+    # Whether `loss` queues the very same work on the device at every step: it does not wait for the device, copy to
+    # it, draw from the CPU's generator, or read Python state that changes. It may draw from the device's generator.
+    static_loss = False
 
     head: Head
     adapter: Adapter | None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Not inherited: a graph would silently freeze whatever a subclass adds that changes between steps.
+        cls.static_loss = vars(cls).get("static_loss", False)
 
     def __init__(self, backbone: Backbone, recipe: R, classes: int) -> None:
         super().__init__()
@@ -75,6 +83,12 @@ class Method(nn.Module, Generic[R]):
     def loss(self, batch: Any) -> Tensor:
         """Of an `EpisodeBatch` under an episodic recipe, and otherwise of a `Batch`."""
         raise NotImplementedError
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph of `objective` and its backward pass can stand for every step."""
+        draws_filters = isinstance(self.recipe, EpisodicRecipe) and self.recipe.ata
+        return self.static_loss and not draws_filters
 
     def objective(self, batch: Any) -> Tensor:
         """What a step descends: `loss`, under the recipe's perturbations."""

@@ -14,6 +14,7 @@ from fsl_fast.ops.sgd import cosine_input, cosine_scale
 
 class Baseline(Method[BatchRecipe]):
     recipe_type = BatchRecipe
+    static_loss = True
 
     def build(self) -> None:
         self.classifier = nn.Linear(self.width, self.classes)
@@ -25,6 +26,7 @@ class Baseline(Method[BatchRecipe]):
 
 class BaselinePlusPlus(Method[BatchRecipe]):
     recipe_type = BatchRecipe
+    static_loss = True
 
     def build(self) -> None:
         self.classifier = weight_norm(nn.Linear(self.width, self.classes, bias=False))

@@ -26,6 +26,7 @@ class CANRecipe(EpisodicRecipe):
 
 class CAN(Method[CANRecipe]):
     recipe_type = CANRecipe
+    static_loss = True
     projects = MAP
     head: can.CAN
 

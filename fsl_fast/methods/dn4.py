@@ -25,6 +25,7 @@ class DN4Recipe(EpisodicRecipe):
 
 class DN4(Method[DN4Recipe]):
     recipe_type = DN4Recipe
+    static_loss = True
     projects = MAP
 
     @staticmethod

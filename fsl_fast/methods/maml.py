@@ -28,6 +28,7 @@ class MAMLRecipe(EpisodicRecipe):
 
 class MAML(Method[MAMLRecipe]):
     recipe_type = MAMLRecipe
+    static_loss = True
     default_backbone = "conv64f"
     adapter: InnerLoop
 
@@ -67,6 +68,7 @@ class BOIL(MAML):
     """Only the body moves in the inner loop."""
 
     recipe_type = BOILRecipe
+    static_loss = True
 
     @staticmethod
     def recipe_changes(backbone: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from fsl_fast.methods.recipe import PretrainedRecipe
 
 class MatchingNet(Method[PretrainedRecipe]):
     recipe_type = PretrainedRecipe
+    static_loss = True
     default_backbone = "resnet10"
 
     def build(self) -> None:

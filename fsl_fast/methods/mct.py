@@ -40,6 +40,7 @@ class MCTRecipe(EpisodicRecipe):
 
 class MCT(Method[MCTRecipe]):
     recipe_type = MCTRecipe
+    static_loss = True
     default_backbone = "resnet12-mct"
     projects = MAP
     head: mct.MCT

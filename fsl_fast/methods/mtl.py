@@ -45,6 +45,7 @@ class ScaleAndShift(nn.Module):
 
 class MTL(ANIL):
     recipe_type = MTLRecipe
+    static_loss = True
     recipe: MTLRecipe
 
     def build(self) -> None:

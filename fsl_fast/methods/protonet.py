@@ -20,6 +20,7 @@ class ProtoNetRecipe(EpisodicRecipe):
 
 class ProtoNet(Method[ProtoNetRecipe]):
     recipe_type = ProtoNetRecipe
+    static_loss = True
 
     @staticmethod
     def recipe_changes(backbone: str) -> dict[str, Any]:

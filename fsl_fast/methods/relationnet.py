@@ -14,6 +14,7 @@ from fsl_fast.methods.recipe import PretrainedRecipe
 
 class RelationNet(Method[PretrainedRecipe]):
     recipe_type = PretrainedRecipe
+    static_loss = True
     default_backbone = "resnet10"
     projects = MAP
 

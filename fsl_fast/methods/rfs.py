@@ -26,6 +26,7 @@ class RFSRecipe(BatchRecipe):
 
 class RFS(Method[RFSRecipe]):
     recipe_type = RFSRecipe
+    static_loss = True
     teacher: Callable[[Tensor], Tensor] | None = None  # not a submodule, so neither trained nor saved
 
     def build(self) -> None:

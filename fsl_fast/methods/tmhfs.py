@@ -22,6 +22,7 @@ class TMHFSRecipe(MCTRecipe):
 
 class TMHFS(MCT):
     recipe_type = TMHFSRecipe
+    static_loss = True
     recipe: TMHFSRecipe
     validates_adapted = False  # 600 fine-tunings would cost far more than the epoch that they judge
 

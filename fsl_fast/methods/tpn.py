@@ -26,6 +26,7 @@ class TPNRecipe(PretrainedRecipe):
 
 class TPN(Method[TPNRecipe]):
     recipe_type = TPNRecipe
+    static_loss = True
     default_backbone = "resnet10"
     projects = MAP
 
