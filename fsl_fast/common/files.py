@@ -15,8 +15,8 @@ from fsl_fast.common.errors import InputError
 PathLike = str | os.PathLike[str]
 
 PARTIAL = ".fsl_fast-{}.partial"
-# The names of what the cache holds: feature banks and thumbnails, the stores of scans, and a killed writer's files.
-CACHED = re.compile(r"[0-9a-f]{64}(\.jpg)?|v\d+-pillow.+-\d+bit\.sqlite|\.fsl_fast-[0-9a-f]{32}\.partial")
+# The names of what the cache holds: feature banks, thumbnails, verdicts, stores of scans, and a killed writer's files.
+CACHED = re.compile(r"[0-9a-f]{64}(\.jpg|\.json)?|v\d+-pillow.+-\d+bit\.sqlite|\.fsl_fast-[0-9a-f]{32}\.partial")
 
 
 class WriteError(InputError, OSError):
