@@ -4,74 +4,79 @@ from __future__ import annotations
 
 import importlib.util
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import torch
-from torch import Tensor
 
 import fsl_fast
-from fsl_fast import ops
 from fsl_fast.ops import dispatch, native
 from fsl_fast.ops.gpu import library, obstacles
+from fsl_fast.ops.trials import TRIALS, Call, EpisodeSizes, Input, compare, dtype_name
 
-TOLERANCE = 1e-4  # relative to the reference in float64; a sound float32 kernel is near 1e-7
 ROWS = 40
+EPISODES = EpisodeSizes(episodes=3, items=11, queries=19, ways=3)
 
 
-@dataclass(frozen=True)
-class Trial:
-    """An op on random inputs of these shapes. The sizes are odd, so that a kernel meets its ragged edges."""
+def _calls(dtype: torch.dtype) -> dict[str, Call]:
+    """By their names in the report. The sizes are odd, so that a kernel meets its ragged edges."""
 
-    shapes: list[tuple[int, ...]]
-    run: Callable[..., Tensor]  # (episodes, *inputs)
-    has_gradient: bool = False
+    def fixed(*shape: int) -> Input:
+        return Input(shape, dtype)
 
+    def learnt(*shape: int) -> Input:
+        return Input(shape, dtype, wants_gradient=True)
 
-TRIALS = {
-    "prototype_logits": Trial([(ROWS, 77)], lambda episodes, x: ops.prototype_logits(x, episodes), True),
-    "transduce": Trial(
-        [(ROWS, 77), (ROWS, 1100), (ROWS, 5), (5,), ()],
-        lambda episodes, a, b, h, weight, bias: ops.transduce([a, b], [h, h], weight / 4, bias / 4, episodes),
-    ),
-    "dn4_logits": Trial([(ROWS, 9, 37)], lambda episodes, x: ops.dn4_logits(x, episodes), True),
-    "linear_bn_relu": Trial(
-        [(101, 37), (21, 37), (21,), (21,)],
-        lambda _, x, weight, gamma, beta: ops.linear_bn_relu(x, weight, None, gamma, beta, None, None, True),
-        True,
-    ),
-    "conv3x3": Trial([(2, 19, 12, 11), (21, 19, 3, 3), (21,)], lambda _, *tensors: ops.conv3x3(*tensors), True),
-    "bn_pool_relu": Trial(
-        [(2, 19, 12, 11), (19,), (19,)], lambda _, z, gamma, beta: ops.bn_pool_relu(z, gamma, beta, pool="ceil"), True
-    ),
-    "logistic_logits": Trial([(ROWS, 77)], lambda episodes, x: ops.logistic_logits(x, episodes)),
-    "ridge_logits": Trial([(ROWS, 77)], lambda episodes, x: ops.ridge_logits(x, episodes)),
-    "sgd_logits": Trial([(ROWS, 77)], lambda episodes, x: ops.sgd_logits(x, episodes, epochs=5)),
-}
+    def norm(channels: int) -> list[Input]:
+        """gamma, beta and the running statistics, which autocast leaves in float32."""
+        return [Input((channels,), wants_gradient=True)] * 2 + [Input((channels,))] * 2
+
+    def call(op: str, *inputs: Input | None, **options: Any) -> Call:
+        return Call(op, inputs, None if TRIALS[op].roles else EPISODES, tuple(options.items()))
+
+    bank, hidden, maps = fixed(ROWS, 77), fixed(ROWS, 5), learnt(2, 19, 12, 11)
+    calls = [
+        call("prototype_logits", learnt(ROWS, 77), metric="euclidean"),
+        call("transduce", bank, fixed(ROWS, 1100), hidden, hidden, fixed(5), fixed(), passes=11),
+        call("dn4_logits", learnt(ROWS, 9, 37), k=3),
+        call("conv3x3", maps, learnt(21, 19, 3, 3), learnt(21), None),
+        call("bn_pool_relu", maps, *norm(19), maps, slope=0.1, pool="ceil"),
+        call("logistic_logits", bank),
+        call("ridge_logits", bank),
+        call("sgd_logits", bank, epochs=5, has_momentum=True, has_start=False, has_order=False),
+        call("linear_bn_relu", learnt(101, 37), learnt(21, 37), None, *norm(21), training=True),
+    ]
+    wide = call("linear_bn_relu", learnt(101, 141), learnt(133, 141), None, *norm(133), training=True)
+    return {one.op: one for one in calls} | {"linear_bn_relu, wide": wide}
 
 
 @dataclass(frozen=True)
 class Check:
-    op: str
+    name: str  # the op's, and after a comma which of its calls
     device: str
-    error: float | None = None  # None where no kernel ran
+    dtype: torch.dtype
+    error: float | None = None  # relative to the reference in float64; None where no kernel ran
+    tolerance: float = 0.0
     failure: str = ""  # what the kernel raised
     obstacle: str = ""  # why the kernel cannot run here
 
     @property
+    def op(self) -> str:
+        return self.name.partition(",")[0]
+
+    @property
     def ok(self) -> bool:
-        return not self.failure and (self.error is None or self.error <= TOLERANCE)
+        return not self.failure and (self.error is None or self.error <= self.tolerance)
 
     def __str__(self) -> str:
         if self.failure:
-            verdict = f"FAILED: {self.failure}"
-        elif self.obstacle:
-            verdict = f"uses the PyTorch reference: {self.obstacle}"
-        elif self.error is None:
-            verdict = "no kernel, uses the PyTorch reference"
-        else:
-            verdict = f"{'ok' if self.ok else 'WRONG'}, error {self.error:.0e}"
-        return f"{self.op:18}{self.device:6}{verdict}"
+            return f"{dtype_name(self.dtype)} FAILED: {self.failure}"
+        if self.obstacle:
+            return f"uses the PyTorch reference: {self.obstacle}"
+        if self.error is None:
+            return "no kernel, uses the PyTorch reference"
+        return f"{dtype_name(self.dtype)} {'ok' if self.ok else 'WRONG'}, error {self.error:.0e}"
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,9 @@ class Report:
         return all(check.ok for check in self.checks)
 
     def __str__(self) -> str:
-        lines = [*(f"{name:18}{fact}" for name, fact in self.facts.items()), "", *map(str, self.checks)]
+        lines = [*(f"{name:18}{fact}" for name, fact in self.facts.items()), ""]
+        for (name, device), checks in groupby(self.checks, lambda check: (check.name, check.device)):
+            lines.append(f"{name:22}{device:6}{'; '.join(dict.fromkeys(map(str, checks)))}")
         if not self.ok:
             lines += ["", "A kernel gives wrong results here. Set FSL_FAST_BACKEND=reference to do without them."]
         return "\n".join(lines)
@@ -94,7 +101,8 @@ class Report:
 def doctor() -> Report:
     """Print the report, and return it."""
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    report = Report(_facts(), [_check(op, device) for device in devices for op in TRIALS])
+    names, dtypes = _calls(torch.float32), dispatch.KERNEL_DTYPES
+    report = Report(_facts(), [_check(name, device, dtype) for device in devices for name in names for dtype in dtypes])
     print(report)
     return report
 
@@ -117,29 +125,17 @@ def _facts() -> dict[str, str]:
     }
 
 
-def _check(op: str, device: str) -> Check:
-    if not dispatch.has_kernel(op, device):
-        return Check(op, device)
-    if obstacle := dispatch.obstacle_to(op, device, torch.cuda.current_device() if device == "cuda" else 0):
-        return Check(op, device, obstacle=obstacle)
-    wanted = _results(TRIALS[op], "reference", "cpu", torch.float64)
+def _check(name: str, device: str, dtype: torch.dtype = torch.float32) -> Check:
+    call = _calls(dtype)[name]
+    place = torch.device(device, torch.cuda.current_device()) if device == "cuda" else torch.device(device)
+    if not dispatch.has_kernel(call.op, device):
+        return Check(name, device, dtype)
+    if obstacle := dispatch.obstacle_to(call.op, device, place.index or 0):
+        return Check(name, device, dtype, obstacle=obstacle)
     try:
-        found = _results(TRIALS[op], "native", device, torch.float32)
-    except Exception as error:  # the other kernels are still worth a report
-        return Check(op, device, failure=f"{type(error).__name__}: {error}")
-    errors = torch.stack([(a.to(b) - b).norm() / b.norm() for a, b in zip(found, wanted, strict=True)])
-    return Check(op, device, errors.max().item())
-
-
-def _results(trial: Trial, backend: str, device: str, dtype: torch.dtype) -> list[Tensor]:
-    """The output, and then the gradients, for inputs that are the same on every call."""
-    generator = torch.Generator().manual_seed(0)
-    rows = torch.rand(3, ROWS, generator=generator).argsort()
-    episodes = ops.Episodes(rows[:, :11], (torch.arange(11) % 3).repeat(3, 1), rows[:, 11:30], ways=3)
-    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in trial.shapes]
-    with ops.backend(backend), torch.enable_grad():
-        output = trial.run(episodes, *[tensor.requires_grad_(trial.has_gradient) for tensor in inputs])
-        if not trial.has_gradient:
-            return [output]
-        upstream = torch.randn(output.shape, generator=generator).to(output)
-        return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
+        error, tolerance, failure = compare(call, place)
+    except RuntimeError as stopped:  # as when an earlier kernel has ended the CUDA context; the report is still wanted
+        failure = stopped
+    if failure:
+        return Check(name, device, dtype, failure=f"{type(failure).__name__}: {failure}")
+    return Check(name, device, dtype, error, tolerance)

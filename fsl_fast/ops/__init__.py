@@ -9,6 +9,7 @@ from fsl_fast.ops.convolution import conv3x3
 from fsl_fast.ops.dispatch import backend
 from fsl_fast.ops.dn4 import dn4_logits
 from fsl_fast.ops.episodes import Episodes
+from fsl_fast.ops.gpu import first_use  # noqa: F401 (it registers the check of the GPU's kernels)
 from fsl_fast.ops.logistic import logistic_logits
 from fsl_fast.ops.normalisation import bn_pool_relu
 from fsl_fast.ops.projection import linear_bn_relu

@@ -33,7 +33,7 @@ def conv3x3(
     _check(x, weight, bias)
     check_ending([x.shape[0], weight.shape[0], *x.shape[2:]], skip, slope, pool)
     tensors = [tensor for tensor in (x, weight, bias, skip) if tensor is not None]
-    if not use_kernel("conv3x3", *tensors):
+    if not use_kernel("conv3x3", x, weight, bias, skip, slope=slope, pool=pool):
         return ending(F.conv2d(x, weight, None if bias is None else bias.to(x.dtype), padding=1), skip, slope, pool)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return ending(operator(x, weight, bias), skip, slope, pool)

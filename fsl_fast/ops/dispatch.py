@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,12 +15,18 @@ from torch.autograd import forward_ad
 from fsl_fast.common.errors import unknown
 from fsl_fast.ops import native
 
+if TYPE_CHECKING:
+    from fsl_fast.ops.episodes import Episodes
+
 BACKENDS = ("auto", "native", "reference")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+Approval = Callable[[torch.device, tuple[Any, ...], bool], bool]
 
 _library = torch.library.Library("fsl_fast", "DEF")
 _kernels: set[tuple[str, str]] = set()  # (operator, device type)
 _obstacles: dict[tuple[str, str], Callable[[int], str]] = {}
+_first_use_checks: dict[str, Approval] = {}  # by device type
 
 
 def _known(name: str) -> str:
@@ -41,8 +47,9 @@ _choice = _Choice()
 def backend(name: str) -> Iterator[None]:
     """Within the block and on this thread, make every op take one path.
 
-    "reference" is plain PyTorch. "native" is the kernel, and raises where there is none. "auto", the default unless
-    FSL_FAST_BACKEND says otherwise, is the kernel where there is one.
+    "reference" is plain PyTorch. "native" is the kernel, unchecked, and raises where there is none. "auto", the default
+    unless FSL_FAST_BACKEND says otherwise, is the kernel where there is one. On a GPU it must first agree with the
+    reference on a call of the same class, and not be clearly slower.
     """
     before, _choice.backend = _choice.backend, _known(name)
     try:
@@ -95,27 +102,88 @@ def obstacle_to(name: str, device_type: str, index: int) -> str:
 obstacle_to._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def use_kernel(name: str, *tensors: Tensor) -> bool:
-    """Whether this call goes to the operator, given its floating-point inputs."""
+def check_first_uses(device_type: str, approves: Approval) -> None:
+    """Under "auto", have `approves(device, form, compiling)` decide each call for which such a device has a kernel."""
+    _first_use_checks[device_type] = approves
+
+
+def _approved(device: torch.device, form: tuple[Any, ...], compiling: bool) -> bool:
+    """torch.compile runs this and does not trace it, so from within it could not tell that it is compiling."""
+    return _first_use_checks[device.type](device, form, compiling)
+
+
+_approved._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _form(
+    name: str,
+    tensors: Sequence[Tensor | None],
+    differentiated: bool,
+    episodes: Episodes | None,
+    options: dict[str, Any],
+) -> tuple[Any, ...]:
+    """The fields of a `trials.Call`, as plain tuples, which are quick to make and to look up."""
+    inputs = [
+        None if t is None else (tuple(t.shape), t.dtype, differentiated and t.requires_grad, _channels_last(t))
+        for t in tensors
+    ]
+    sizes = None if episodes is None else (*episodes.support.shape, episodes.query.shape[1], episodes.ways)
+    return name, tuple(inputs), sizes, tuple(options.items())
+
+
+def _channels_last(tensor: Tensor) -> bool:
+    return tensor.ndim == 4 and tensor.stride(1) == 1
+
+
+def _specialised(value: Any) -> Any:
+    """With each symbolic size at its present value, so that torch.compile asks again for any other."""
+    if isinstance(value, tuple):
+        return tuple([_specialised(item) for item in value])
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
+def use_kernel(
+    name: str, first: Tensor, *others: Tensor | None, episodes: Episodes | None = None, **options: Any
+) -> bool:
+    """Whether this call goes to the operator, given its floating-point inputs.
+
+    `episodes` and `options` are what else its trial in trials.py needs, to make a call like it.
+    """
     if _choice.backend == "reference" or _needs_plain_pytorch():
         return False
-    device = tensors[0].device
+    device, tensors = first.device, [first, *[tensor for tensor in others if tensor is not None]]
     device_type = device.type
     if has_kernel(name, device_type) and all(tensor.dtype in KERNEL_DTYPES for tensor in tensors):
         obstacle = obstacle_to(name, device_type, device.index or 0)
         if obstacle and _choice.backend == "native":
             raise RuntimeError(f"{name} has no kernel on {device}: {obstacle}.")
-        return not obstacle
+        if obstacle or _choice.backend == "native" or device_type not in _first_use_checks:
+            return not obstacle
+        # A solver has no gradient, and that of `transduce` is its reference's.
+        differentiated = torch.is_grad_enabled() and has_kernel(f"{name}_backward", device_type)
+        form, compiling = (
+            _form(name, (first, *others), differentiated, episodes, options),
+            torch.compiler.is_compiling(),
+        )
+        return _approved(device, _specialised(form) if compiling else form, compiling)
     if _choice.backend == "native":
         dtypes = ", ".join(sorted({str(tensor.dtype) for tensor in tensors}))
         raise RuntimeError(f"{name} has no kernel for {dtypes} on {device_type}. `fsl-fast doctor` lists the kernels.")
     return False
 
 
+def _is_exporting() -> bool:
+    """Run and not traced, since the tracer of torch 2.11 and older takes every torch.compile for an export."""
+    return torch.compiler.is_exporting()
+
+
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _needs_plain_pytorch() -> bool:
     """Exporters, torch.func and forward-mode differentiation cannot see through a kernel."""
     return (
-        torch.compiler.is_exporting()
+        _is_exporting()
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0

@@ -42,7 +42,7 @@ def dn4_logits(descriptors: Tensor, episodes: Episodes, k: int = 3) -> Tensor:
         kept = episodes.query.numel() * descriptors.shape[1] * episodes.ways * k
         limits.require_at_most(limits.SCORES, kept, "neighbours to keep for the gradient")
     arguments = descriptors, episodes.support, episodes.labels, episodes.query, episodes.ways, k
-    if use_kernel("dn4_logits", descriptors):
+    if use_kernel("dn4_logits", descriptors, episodes=episodes, k=k):
         return operator(*arguments, differentiated)[0]
     return reference(*arguments)
 

@@ -28,7 +28,7 @@ def logistic_logits(features: Tensor, episodes: Episodes, c: float = 1.0) -> Ten
     """
     check_positive("c", c)
     episodes = solvable(episodes, features)
-    run = operator if use_kernel("logistic_logits", features) else reference
+    run = operator if use_kernel("logistic_logits", features, episodes=episodes) else reference
     return run(features.detach(), episodes.support, episodes.labels, episodes.query, episodes.ways, c)
 
 

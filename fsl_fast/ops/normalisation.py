@@ -43,7 +43,7 @@ def bn_pool_relu(
     limits.check_layer(pixels, z.shape[1], z.shape[1], taps=0)
     if pixels < 2:
         raise InputError(f"Expected more than 1 value per channel when training, got z of {list(z.shape)}.")
-    if not use_kernel("bn_pool_relu", z, *vectors, *([] if skip is None else [skip])):
+    if not use_kernel("bn_pool_relu", z, gamma, beta, running_mean, running_var, skip, slope=slope, pool=pool):
         return ending(F.batch_norm(z, running_mean, running_var, gamma, beta, True, momentum, eps), skip, slope, pool)
 
     y, mean, var = operator(z, gamma, beta, skip, slope, pool, eps)

@@ -38,7 +38,7 @@ def linear_bn_relu(
     _check(x, weight, vectors, training)
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise InputError("running_mean and running_var are both needed, except that training may have neither.")
-    if not use_kernel("linear_bn_relu", x, weight, *vectors):
+    if not use_kernel("linear_bn_relu", x, weight, bias, gamma, beta, running_mean, running_var, training=training):
         return reference(x, weight, bias, gamma, beta, running_mean, running_var, training, momentum, eps)
     if not training:
         return operator(x, weight, bias, gamma, beta, running_mean, running_var, eps)[0]

@@ -23,7 +23,7 @@ def prototype_logits(features: Tensor, episodes: Episodes, metric: str = "euclid
     if metric not in METRICS:
         raise unknown("metric", metric, METRICS)
     episodes = episodes.over(features)
-    run = operator if use_kernel("prototype_logits", features) else reference
+    run = operator if use_kernel("prototype_logits", features, episodes=episodes, metric=metric) else reference
     return run(features, episodes.support, episodes.labels, episodes.query, episodes.ways, metric == "cosine")
 
 

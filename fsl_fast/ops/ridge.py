@@ -17,7 +17,7 @@ def ridge_logits(features: Tensor, episodes: Episodes, penalty: float = 1.0) -> 
     """
     check_positive("penalty", penalty)
     episodes = solvable(episodes, features)
-    run = operator if use_kernel("ridge_logits", features) else reference
+    run = operator if use_kernel("ridge_logits", features, episodes=episodes) else reference
     return run(features.detach(), episodes.support, episodes.labels, episodes.query, episodes.ways, penalty)
 
 

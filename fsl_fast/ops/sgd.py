@@ -42,7 +42,9 @@ def sgd_logits(
     episodes = solvable(episodes, features)
     _check(episodes.labels, episodes.ways, features.shape[1], epochs, batch, start, order)
     seeds = episodes.support.new_zeros(len(episodes)) if episodes.seeds is None else episodes.seeds
-    run = operator if use_kernel("sgd_logits", features) else reference
+    options = {"cosine": cosine, "epochs": epochs, "batch": batch, "has_momentum": momentum != 0}
+    options |= {"has_start": start is not None, "has_order": order is not None}
+    run = operator if use_kernel("sgd_logits", features, episodes=episodes, **options) else reference
     indices = episodes.support, episodes.labels, episodes.query
     schedule = epochs, batch, lr, momentum, dampening, weight_decay
     start = None if start is None else start.detach()

@@ -49,7 +49,7 @@ def transduce(
     tensors = *branches, *hidden, weight, bias
     if any(tensor.device != weight.device for tensor in tensors):
         raise InputError("branches, hidden, weight and bias must be on one device.")
-    run = operator if use_kernel("transduce", *tensors) else reference
+    run = operator if use_kernel("transduce", *tensors, episodes=episodes, passes=passes) else reference
     indices = episodes.support, episodes.labels, episodes.query
     return run(list(branches), list(hidden), weight, bias.reshape(()), *indices, episodes.ways, passes)
 

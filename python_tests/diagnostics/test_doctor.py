@@ -6,8 +6,8 @@ from fsl_fast import ops
 from fsl_fast.ops import dispatch, native
 
 
-def on_cpu(report):
-    return {check.op: check for check in report.checks if check.device == "cpu"}
+def on_cpu(report, dtype=torch.float32):
+    return {check.name: check for check in report.checks if check.device == "cpu" and check.dtype == dtype}
 
 
 @pytest.mark.native
@@ -15,7 +15,9 @@ def test_checks_a_kernel_for_every_op(capsys):
     with ops.backend("reference"), torch.no_grad():
         report = fsl_fast.doctor()
     assert report.ok
-    assert set(on_cpu(report)) == set(ops.__all__) - {"Episodes", "backend"}
+    for dtype in torch.float32, torch.float16, torch.bfloat16:
+        assert set(on_cpu(report, dtype)) == {*ops.__all__, "linear_bn_relu, wide"} - {"Episodes", "backend"}
+        assert all(0 < check.error < max(1e-4, torch.finfo(dtype).eps) for check in on_cpu(report, dtype).values())
     assert all(0 < check.error < (1e-4 if op == "conv3x3" else 1e-6) for op, check in on_cpu(report).items())
     assert f"CPU kernels       {native.instruction_set}" in capsys.readouterr().out
 

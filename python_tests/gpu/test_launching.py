@@ -71,6 +71,8 @@ def test_no_launch_code_reads_a_tensor(emulated):
             if scores.requires_grad:
                 scores.sum().backward()
         train_layer(*[tensor.requires_grad_() for tensor in layer()]).sum().backward()
+        maps, vectors = torch.randn(2, 3, 4, 4, requires_grad=True), [torch.rand(3) for _ in range(4)]
+        ops.bn_pool_relu(maps, *vectors, skip=maps, pool="floor").sum().backward()
     assert mode.entered == set(LAUNCHERS)
 
 
