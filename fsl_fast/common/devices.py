@@ -32,7 +32,12 @@ def solver_dtype(device: torch.device) -> torch.dtype:
         return torch.float32 if device.type == "mps" else torch.float64
     capability = torch.cuda.get_device_capability(device)
     fast = capability[0] == 9 if torch.version.hip else capability in FAST_FLOAT64  # AMD's gfx9 is the Instinct line
-    return torch.float64 if fast else torch.float32
+    # A program that has turned TF32 on leaves float32 products 11 bits, which are too few to solve with.
+    return torch.float64 if fast or torch.backends.cuda.matmul.fp32_precision == "tf32" else torch.float32
+
+
+# torch.compile then calls it and does not trace it, as after torch.compiler.assume_constant_result.
+solver_dtype._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache

@@ -25,14 +25,14 @@ def _bits(seeds: Tensor, streams: Tensor, count: int) -> Tensor:
     return _mix(_mix(torch.arange(count, device=seeds.device)) ^ key.unsqueeze(-1))
 
 
-def draw_start(seeds: Tensor, labels: Tensor, ways: int, width: int) -> Tensor:
-    """[...,ways,width+1] in float64: each class's weights and then its bias, from U(+-1/sqrt(width)) as in nn.Linear.
+def draw_start(seeds: Tensor, labels: Tensor, ways: int, width: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    """[...,ways,width+1]: each class's weights and then its bias, from U(+-1/sqrt(width)) as in nn.Linear.
 
     A class draws from the stream of its first support item, so that renaming the classes only permutes the rows.
     """
     places = torch.arange(labels.shape[-1], device=labels.device).expand_as(labels)
     first = labels.new_zeros(*labels.shape[:-1], ways).scatter_reduce(-1, labels, places, "amin", include_self=False)
-    return ((_bits(seeds.unsqueeze(-1), 2 * first, width + 1).double() + 0.5) / 2**31 - 1) / width**0.5
+    return ((_bits(seeds.unsqueeze(-1), 2 * first, width + 1).to(dtype) + 0.5) / 2**31 - 1) / width**0.5
 
 
 def draw_order(seeds: Tensor, epoch: int, items: int) -> Tensor:

@@ -5,11 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from fsl_fast.common.devices import solver_dtype
 from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.episodes import Episodes, in_chunks, score_dtype
+
+# Up to this bound on a solve's condition number, float32 keeps the scores within a few parts in 10,000.
+FLOAT32_CONDITION = 1e4
 
 
 def check_positive(name: str, value: float) -> None:
@@ -24,21 +29,64 @@ def solvable(episodes: Episodes, features: Tensor) -> Episodes:
     return episodes
 
 
+def widened(features: Tensor) -> Tensor:
+    """In the dtype that a solver works in on their device. Float64 stays, since whoever gives it wants it."""
+    return features if features.dtype is torch.float64 else features.to(solver_dtype(features.device))
+
+
+def widened_to_solve(support: Tensor, strength: float) -> Tensor:
+    """As `widened`, but in float64 if the solve is too ill-conditioned for float32; on Apple's GPUs, on the CPU then.
+
+    `strength` is the weight of the loss beside the penalty. Features of unit length are seldom near the limit.
+    """
+    x = widened(support)
+    if x.dtype is torch.float64:
+        return x
+    if may_wait(x):
+        condition = strength * (x - x.mean(-2, keepdim=True)).square().sum((-2, -1))
+        if not (condition > FLOAT32_CONDITION).any():
+            return x
+    return (x.cpu() if x.is_mps else x).double()
+
+
+def may_wait(tensor: Tensor) -> bool:
+    """Whether the host may read it. Not while a graph is compiled or captured, and not in a training step."""
+    if torch.compiler.is_compiling() or (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def returned(support: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """A fitted head, in the dtype of the support's scores and on its device."""
+    return weight.to(score_dtype(support)).to(support.device), bias.to(score_dtype(support)).to(support.device)
+
+
+def without_autocast(features: Tensor) -> torch.autocast:
+    """Autocast leaves float64 alone, but would halve a solver's float32."""
+    return torch.autocast(features.device.type, enabled=False)
+
+
 def fit_and_score(
     fit: Callable[[Tensor, slice], tuple[Tensor, Tensor]],
     features: Tensor,
     support: Tensor,
     query: Tensor,
     prepare_query: Callable[[Tensor], Tensor] = lambda x: x,
+    ignores_shifts: bool = False,
 ) -> Tensor:
     """Score the queries by the (weight, bias) that `fit` makes of a slice's support.
 
-    In float64, since far from the origin the bias cancels most of the product.
+    Far from the origin the bias cancels most of the product. Float64 has the digits to spare. In float32, the origin
+    is moved to the support's mean first, for a head that `ignores_shifts` common to all the features.
     """
 
     def score(part: slice) -> Tensor:
-        weight, bias = fit(features[support[part]].double(), part)
-        scores = prepare_query(features[query[part]].double()) @ weight.mT + bias.unsqueeze(-2)
+        known, unknown = widened(features[support[part]]), widened(features[query[part]])
+        if ignores_shifts and known.dtype is torch.float32:
+            origin = known.mean(-2, keepdim=True)
+            known, unknown = known - origin, unknown - origin
+        weight, bias = fit(known, part)
+        scores = prepare_query(unknown) @ weight.mT + bias.unsqueeze(-2)
         return scores.to(score_dtype(features))
 
     return in_chunks(score, support, query, 2 * features.shape[1])

@@ -9,14 +9,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast.ops.dispatch import define, use_kernel
-from fsl_fast.ops.episodes import Episodes, allocate_scores, membership, score_dtype
-from fsl_fast.ops.linear_head import check_positive, fit_and_score, solvable
+from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
+from fsl_fast.ops.linear_head import (
+    check_positive,
+    fit_and_score,
+    may_wait,
+    returned,
+    solvable,
+    widened_to_solve,
+    without_autocast,
+)
 
 # A step that promises less than this share of the objective is the last. Convergence is superlinear by then.
-TOLERANCE = 1e-15
+TOLERANCE = {torch.float64: 1e-15, torch.float32: 1e-8}
+# The objective's relative error, by which a step may seem to raise it, and the least curvature that is divided by.
+ROUNDING = {torch.float64: 1e-14, torch.float32: 1e-6}
+FLATTEST = {torch.float64: 1e-300, torch.float32: 1e-30}
 NEWTON_STEPS = 200
 CONJUGATE_STEPS = 500
 HALVINGS = 50
+NOT_CONVERGED = "Logistic regression did not converge. Normalise the features, or lower c."
 
 
 def logistic_logits(features: Tensor, episodes: Episodes, c: float = 1.0) -> Tensor:
@@ -25,23 +37,46 @@ def logistic_logits(features: Tensor, episodes: Episodes, c: float = 1.0) -> Ten
     Features are used as given, and each query's logits sum to zero. Equal to scikit-learn's `LogisticRegression(C=c)`,
     except with two classes, where scikit-learn fits one weight vector and needs `C=2*c` for the same probabilities.
     It has no gradient.
+
+    It raises if a solve does not converge. To learn that from a GPU's kernel, it waits for it. In a captured graph, in
+    compiled code, or in a training step (where `features` require a gradient), it gives NaN for that episode instead.
     """
     check_positive("c", c)
     episodes = solvable(episodes, features)
-    run = operator if use_kernel("logistic_logits", features, episodes=episodes) else reference
-    return run(features.detach(), episodes.support, episodes.labels, episodes.query, episodes.ways, c)
+    arguments = features.detach(), episodes.support, episodes.labels, episodes.query, episodes.ways, c
+    if not use_kernel("logistic_logits", features, episodes=episodes):
+        return reference(*arguments)
+    logits = operator(*arguments)
+    if _on_gpu(features) and may_wait(features):
+        _require_converged(logits, features, episodes)
+    return logits
+
+
+def _on_gpu(features: Tensor) -> bool:
+    return features.is_cuda
+
+
+def _require_converged(logits: Tensor, features: Tensor, episodes: Episodes) -> None:
+    """A GPU's kernel cannot raise, so it scores such an episode NaN. A NaN that came in with the features may stay."""
+    spoilt = logits.isnan().any(2)
+    if spoilt.any():
+        finite = features.isfinite().all(1)
+        if (spoilt & finite[episodes.query] & finite[episodes.support].all(1, keepdim=True)).any():
+            raise RuntimeError(NOT_CONVERGED)
 
 
 def fit_logistic(support: Tensor, labels: Tensor, ways: int, c: float = 1.0) -> tuple[Tensor, Tensor]:
     """`weight [...,ways,D]` and `bias [...,ways]` from `support [...,S,D]` and `labels [...,S]`."""
     check_positive("c", c)
-    x = support.detach().double()
+    x = widened_to_solve(support.detach(), c)
     mean = x.mean(-2, keepdim=True)
-    basis, coordinates = torch.linalg.qr((x - mean).mT)  # the optimum lies in the span of the support
-    solution = _minimise(F.pad(coordinates, (0, 0, 0, 1), value=1.0), membership(labels, ways).double(), c)
-    weight = solution[..., :-1] @ basis.mT
-    bias = solution[..., -1] - (weight * mean).sum(-1)
-    return weight.to(score_dtype(support)), bias.to(score_dtype(support))
+    with without_autocast(x):
+        # The optimum lies in the span of the support. Apple's GPUs have no QR, so the CPU finds the basis for them.
+        centred = (x - mean).mT
+        basis, coordinates = (part.to(x.device) for part in torch.linalg.qr(centred.cpu() if x.is_mps else centred))
+        solution = _minimise(F.pad(coordinates, (0, 0, 0, 1), value=1.0), membership(labels, ways).to(x), c)
+        weight = solution[..., :-1] @ basis.mT
+    return returned(support, weight, solution[..., -1] - (weight * mean).sum(-1))
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:
@@ -73,10 +108,10 @@ def _minimise(z: Tensor, targets: Tensor, c: float) -> Tensor:
         wrong = p * (1 - targets)
         gradient = pull_back(w, wrong - targets * wrong.sum(-2, keepdim=True))  # p - targets, without cancellation
         diagonal = penalised + c * (p * (1 - p)).mean(-2, keepdim=True) @ z.mT.square()
-        step = _conjugate_gradients(hessian_at(p), -gradient * active, diagonal.clamp_min(1e-300), loss)
+        step = _conjugate_gradients(hessian_at(p), -gradient * active, diagonal.clamp_min(FLATTEST[z.dtype]), loss)
         promise = -_inner(gradient, step)
-        active = promise > TOLERANCE * loss
-        length, rounding = torch.ones_like(loss), 1e-14 * (loss + c * z.shape[-1])
+        active = promise > TOLERANCE[z.dtype] * loss
+        length, rounding = torch.ones_like(loss), ROUNDING[z.dtype] * (loss + c * z.shape[-1])
         for _ in range(HALVINGS):
             too_long = active & ~(objective(w + length * step) < loss + rounding - 1e-4 * length * promise)
             if not too_long.any():
@@ -85,7 +120,7 @@ def _minimise(z: Tensor, targets: Tensor, c: float) -> Tensor:
         w = w + length * step
         if not active.any():
             return torch.where(loss.isnan(), loss, w)
-    raise RuntimeError("Logistic regression did not converge. Normalise the features, or lower c.")
+    raise RuntimeError(NOT_CONVERGED)
 
 
 def _conjugate_gradients(times: Callable[[Tensor], Tensor], residual: Tensor, diagonal: Tensor, loss: Tensor) -> Tensor:
@@ -109,7 +144,9 @@ def _conjugate_gradients(times: Callable[[Tensor], Tensor], residual: Tensor, di
 
 
 def reference(features: Tensor, support: Tensor, labels: Tensor, query: Tensor, ways: int, c: float) -> Tensor:
-    return fit_and_score(lambda x, part: fit_logistic(x, labels[part], ways, c), features, support, query)
+    return fit_and_score(
+        lambda x, part: fit_logistic(x, labels[part], ways, c), features, support, query, ignores_shifts=True
+    )
 
 
 operator = define(

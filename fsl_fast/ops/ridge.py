@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 
 from fsl_fast.ops.dispatch import define, use_kernel
-from fsl_fast.ops.episodes import Episodes, allocate_scores, membership, score_dtype
-from fsl_fast.ops.linear_head import check_positive, fit_and_score, solvable
+from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
+from fsl_fast.ops.linear_head import (
+    check_positive,
+    fit_and_score,
+    returned,
+    solvable,
+    widened_to_solve,
+    without_autocast,
+)
 
 
 def ridge_logits(features: Tensor, episodes: Episodes, penalty: float = 1.0) -> Tensor:
@@ -24,7 +31,8 @@ def ridge_logits(features: Tensor, episodes: Episodes, penalty: float = 1.0) -> 
 def fit_ridge(support: Tensor, labels: Tensor, ways: int, penalty: float = 1.0) -> tuple[Tensor, Tensor]:
     """`weight [...,ways,D]` and `bias [...,ways]` from `support [...,S,D]` and `labels [...,S]`."""
     check_positive("penalty", penalty)
-    x, targets = support.double(), membership(labels, ways).double()
+    x = widened_to_solve(support, 1 / penalty)
+    targets = membership(labels, ways).to(x)
     mean, prior = x.mean(-2, keepdim=True), targets.mean(-1, keepdim=True)
     x, targets = x - mean, targets - prior
 
@@ -32,14 +40,16 @@ def fit_ridge(support: Tensor, labels: Tensor, ways: int, penalty: float = 1.0) 
         identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
         return torch.linalg.solve_ex(gram + penalty * identity, numerator.mT).result.mT
 
-    # The same weights either way; solve the smaller system.
-    weight = divide(targets, x @ x.mT) @ x if x.shape[-2] < x.shape[-1] else divide(targets @ x, x.mT @ x)
-    bias = (prior - weight @ mean.mT).squeeze(-1)
-    return weight.to(score_dtype(support)), bias.to(score_dtype(support))
+    with without_autocast(x):
+        # The same weights either way; solve the smaller system.
+        weight = divide(targets, x @ x.mT) @ x if x.shape[-2] < x.shape[-1] else divide(targets @ x, x.mT @ x)
+        return returned(support, weight, (prior - weight @ mean.mT).squeeze(-1))
 
 
 def reference(features: Tensor, support: Tensor, labels: Tensor, query: Tensor, ways: int, penalty: float) -> Tensor:
-    return fit_and_score(lambda x, part: fit_ridge(x, labels[part], ways, penalty), features, support, query)
+    return fit_and_score(
+        lambda x, part: fit_ridge(x, labels[part], ways, penalty), features, support, query, ignores_shifts=True
+    )
 
 
 operator = define(

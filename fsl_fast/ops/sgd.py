@@ -12,8 +12,8 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.dispatch import define, use_kernel
 from fsl_fast.ops.draws import draw_order, draw_start
-from fsl_fast.ops.episodes import Episodes, allocate_scores, membership, score_dtype
-from fsl_fast.ops.linear_head import fit_and_score, solvable
+from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
+from fsl_fast.ops.linear_head import fit_and_score, returned, solvable, widened, without_autocast
 
 
 def sgd_logits(
@@ -95,29 +95,29 @@ def fit_sgd(
     """
     items, width = support.shape[-2:]
     _check(labels, ways, width, epochs, batch, start, order)
-    x = cosine_input(support.double()) if cosine else support.double()
-    targets, seeds = membership(labels, ways).mT.double(), seeds.to(x.device)
+    x = cosine_input(widened(support)) if cosine else widened(support)
+    targets, seeds = membership(labels, ways).mT.to(x.dtype), seeds.to(x.device)
     # One row a class: its weights, then its bias or its gain g.
-    head = draw_start(seeds, labels, ways, width) if start is None else start.double()
+    head = draw_start(seeds, labels, ways, width, x.dtype) if start is None else start.to(x.dtype)
     if cosine:
         head = torch.cat([head[..., :-1], head[..., :-1].norm(dim=-1, keepdim=True)], -1)
     fold, gradient_of = (_fold_cosine, _cosine_gradient) if cosine else (_fold_linear, _linear_gradient)
 
     velocity = None
-    for epoch in range(epochs):
-        visits = (draw_order(seeds, epoch, items) if order is None else order[..., epoch, :]).unsqueeze(-1)
-        shuffled = [tensor.take_along_dim(visits, -2).split(batch, -2) for tensor in (x, targets)]
-        for inputs, wanted in zip(*shuffled, strict=True):
-            weight, bias = fold(head)
-            errors = ((inputs @ weight.mT + bias.unsqueeze(-2)).softmax(-1) - wanted).mT / inputs.shape[-2]
-            gradient = gradient_of(head, errors, inputs) + weight_decay * head
-            if velocity is None or momentum == 0:  # torch.optim.SGD damps neither case
-                velocity = gradient
-            else:
-                velocity = momentum * velocity + (1 - dampening) * gradient
-            head = head - lr * velocity
-    weight, bias = fold(head)
-    return weight.to(score_dtype(support)), bias.to(score_dtype(support))
+    with without_autocast(x):
+        for epoch in range(epochs):
+            visits = (draw_order(seeds, epoch, items) if order is None else order[..., epoch, :]).unsqueeze(-1)
+            shuffled = [tensor.take_along_dim(visits, -2).split(batch, -2) for tensor in (x, targets)]
+            for inputs, wanted in zip(*shuffled, strict=True):
+                weight, bias = fold(head)
+                errors = ((inputs @ weight.mT + bias.unsqueeze(-2)).softmax(-1) - wanted).mT / inputs.shape[-2]
+                gradient = gradient_of(head, errors, inputs) + weight_decay * head
+                if velocity is None or momentum == 0:  # torch.optim.SGD damps neither case
+                    velocity = gradient
+                else:
+                    velocity = momentum * velocity + (1 - dampening) * gradient
+                head = head - lr * velocity
+    return returned(support, *fold(head))
 
 
 def _fold_linear(head: Tensor) -> tuple[Tensor, Tensor]:

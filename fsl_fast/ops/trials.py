@@ -29,7 +29,7 @@ from fsl_fast.ops.ridge import ridge_logits
 from fsl_fast.ops.sgd import sgd_logits
 from fsl_fast.ops.transduction import transduce
 
-# Sound kernels are near 1e-6 in float32, and within one epsilon (1e-3 and 8e-3) in half precision.
+# Sound kernels are within 2e-5 (mostly 1e-6), 5e-4 and 4e-3. The last two are the rounding of the results themselves.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
 # Large tensors repeat this many random numbers. It is a prime, so that no wrong stride finds the right ones again.
 PERIOD = 262_139

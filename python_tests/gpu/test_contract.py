@@ -143,3 +143,20 @@ def test_a_half_precision_layer_is_as_accurate_as_the_modules(width, dtype):
     for i in 0, 1, 2, 4, 5:  # not the bias, whose gradient is zero
         assert found[i].dtype == rough[i].dtype
         assert relative_error(found[i], truth[i]) <= max(2 * relative_error(rough[i], truth[i]), 1e-6)
+
+
+def test_a_logistic_solve_that_does_not_converge_raises_as_on_the_cpu(episodes, monkeypatch):
+    def giving_up(*arguments, solve=ops.logistic.operator):
+        """As the kernel does, after its last Newton step."""
+        return solve(*arguments).index_fill_(0, torch.tensor(1), torch.nan)
+
+    monkeypatch.setattr(ops.logistic, "_on_gpu", lambda features: True)
+    bank = torch.randn(ROWS, 9)
+    assert ops.logistic_logits(bank, episodes).isfinite().all()
+    for row in 0, 4:  # a NaN that came in is no failure to converge
+        contract.test_nan_in_gives_nan_out_in_that_episode_alone(CALLS["logistic"], row, torch.nan)
+
+    monkeypatch.setattr(ops.logistic, "operator", giving_up)
+    with pytest.raises(RuntimeError, match=r"did not converge\. Normalise the features, or lower c"):
+        ops.logistic_logits(bank, episodes)
+    assert ops.logistic_logits(bank.requires_grad_(), episodes)[1].isnan().all()  # a training step does not wait

@@ -1,12 +1,19 @@
 """The head solvers against scikit-learn and torch.optim."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression, Ridge
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fsl_fast import Episodes, ops
+from fsl_fast.common.devices import solver_dtype
+from fsl_fast.ops import linear_head
 from fsl_fast.ops.draws import draw_order, draw_start
 from python_tests.ops import plain
 from python_tests.ops.cases import make_episodes, relative_error
@@ -138,3 +145,74 @@ def test_one_support_fits_to_the_same_scores(solve, fit, prepare):
     bank, episodes = clustered([3, 1, 4], 30)
     weight, bias = fit(bank[episodes.support[0]], episodes.labels[0], 3)
     assert_close(prepare(bank[episodes.query[0]]) @ weight.mT + bias, solve(bank, episodes)[0])
+
+
+class Dtypes(TorchDispatchMode):
+    """Notes the dtype of every result."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.seen |= {tensor.dtype for tensor in tree_leaves(result) if torch.is_tensor(tensor)}
+        return result
+
+
+@pytest.mark.parametrize("each_backend", ["reference"], indirect=True)
+class TestWhereFloat64IsSlow:
+    @pytest.fixture(autouse=True)
+    def on_such_a_device(self, monkeypatch):
+        monkeypatch.setattr(linear_head, "solver_dtype", lambda device: torch.float32)
+
+    @pytest.mark.parametrize(("shots", "width"), [([5] * 5, 640), ([1, 9, 2], 33), ([50] * 5, 20), ([1] * 30, 100)])
+    @pytest.mark.parametrize(
+        ("solve", "offset"),
+        [
+            (ops.logistic_logits, 100),
+            (partial(ops.logistic_logits, c=30.0), 0),
+            (partial(ops.ridge_logits, penalty=0.1), 100),
+            (partial(ops.sgd_logits, epochs=5), 0),
+            (partial(ops.sgd_logits, cosine=True, epochs=5), 0),
+        ],
+        ids=["logistic", "logistic-c=30", "ridge", "sgd", "sgd-cosine"],
+    )
+    def test_float32_alone_gives_the_scores_of_float64(self, solve, offset, shots, width):
+        bank, episodes = clustered(shots, width)
+        bank = F.normalize(bank) + offset
+        with Dtypes() as dtypes:
+            found = solve(bank, episodes)
+        assert torch.float64 not in dtypes.seen
+        assert relative_error(found, solve(bank.double(), episodes)) < 2e-5
+
+    @pytest.mark.parametrize("solve", [ops.logistic_logits, ops.ridge_logits])
+    def test_an_ill_conditioned_solve_still_takes_float64(self, solve):
+        bank, episodes = clustered([5] * 5, 640, scale=1000.0)
+        assert relative_error(solve(bank, episodes), solve(bank.double(), episodes)) < 1e-6
+
+    @pytest.mark.parametrize(
+        "fit",
+        [ops.logistic.fit_logistic, ops.ridge.fit_ridge, partial(ops.sgd.fit_sgd, seeds=torch.tensor(0), epochs=2)],
+        ids=["logistic", "ridge", "sgd"],
+    )
+    def test_autocast_does_not_halve_a_fit(self, fit):
+        support, labels = torch.randn(8, 30), torch.arange(8) % 3
+        with torch.autocast("cpu", torch.bfloat16):
+            found = fit(support, labels, 3)
+        assert_close(found, fit(support, labels, 3), rtol=0, atol=0)
+
+    @pytest.mark.parametrize(
+        ("device", "capability", "products", "dtype"),
+        [
+            ("cpu", None, "ieee", torch.float64),
+            ("mps", None, "ieee", torch.float32),
+            ("cuda", (9, 0), "ieee", torch.float64),
+            ("cuda", (8, 9), "ieee", torch.float32),
+            ("cuda", (8, 9), "tf32", torch.float64),
+        ],
+    )
+    def test_which_devices_those_are(self, device, capability, products, dtype, monkeypatch):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=products))
+        assert solver_dtype(torch.device(device)) is dtype
