@@ -7,7 +7,6 @@ The exit status is 1 if a stage failed or the tests did not finish. A missed spe
 from __future__ import annotations
 
 import argparse
-import copy
 import importlib.util
 import json
 import os
@@ -17,6 +16,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,8 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from contests import QUERIES, SHOTS, WAYS, Contest, Run, dn4, logistic, projector, prototype, sample, sgd, transduce
+from contests import Contest, Run, dn4, logistic, projector, prototype, sgd, transduce
 
 ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 460
@@ -126,74 +125,17 @@ def time_compiled(device: str, seconds: float) -> Iterator[Row]:
         torch.compiler.reset()
 
 
-def time_training(device: str, seconds: float) -> Iterator[Row]:
-    """One episode through the backbone, the projector and the head, and the optimiser's step."""
-    from fsl_fast import backbones, methods, ops
-    from fsl_fast.methods.base import EpisodeBatch
+def time_job(name: str, device: str, seconds: float) -> Iterator[Row]:
+    import gpu_jobs  # torchvision is slow to import
 
-    count, size = WAYS * (SHOTS + QUERIES), 16 if device == "cpu" else 84
-    images = torch.randn(count, 3, size, size, device=device).contiguous(memory_format=torch.channels_last)
-    classes = torch.randint(WAYS, (count,), device=device)
-    batch = EpisodeBatch(images, classes, sample(count, 1).to(device), classes[None, : WAYS * QUERIES])
-
-    def step(method: Any, optimizer: torch.optim.Optimizer) -> None:
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            loss = method.loss(batch)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    for name, backbone in ("protonet", "conv64f" if device == "cpu" else "resnet12"), ("dn4", "conv64f"):
-        kind, times = methods.METHODS[name], {}
-        recipe = kind.recipe_type(image_size=size, projector="full")
-        method = kind(backbones.create(backbone, **kind.backbone_options(backbone)), recipe, WAYS).to(device).train()
-        for label, backend in ("ours", "auto"), ("reference", "reference"):
-            with ops.backend(backend):
-                times[label] = milliseconds(
-                    partial(step, method, recipe.make_optimizer([*method.parameters()])), seconds
-                )
-        yield {"case": f"{name} on {backbone}", "ms": times}
-
-
-def time_fine_tuning(device: str, seconds: float) -> Iterator[Row]:
-    """Two short runs give the cost of setting up and that of an epoch, and so that of the papers' 100 epochs."""
-    from fsl_fast import adapt, backbones
-
-    name, size, short, long = ("conv64f", 32, 1, 3) if device == "cpu" else ("resnet12-mct", 84, 4, 14)
-    backbone = backbones.create(name).to(device)
-    group = max(2, adapt.create("finetune").at_once(backbone, size, WAYS * (SHOTS + QUERIES)))
-    labels = torch.arange(WAYS, device=device).repeat(SHOTS)
-    images = torch.randn(group, len(labels), 3, size, size, device=device)
-    support_sets = [adapt.SupportSet(support, labels, WAYS, seed) for seed, support in enumerate(images)]
-    with torch.no_grad():
-        width = backbone(images[0]).shape[1]
-
-    def sequential(epochs: int) -> None:
-        network = torch.nn.Sequential(copy.deepcopy(backbone), torch.nn.Linear(width, WAYS, device=device)).train()
-        optimizer = torch.optim.SGD(network.parameters(), 0.01)
-        for _ in range(epochs):
-            for chosen in torch.randperm(len(labels), device=device).split(4):
-                optimizer.zero_grad()
-                F.cross_entropy(network(images[0, chosen]), labels[chosen]).backward()
-                optimizer.step()
-
-    def stacked(epochs: int) -> None:
-        for _ in adapt.create("finetune", epochs=epochs).each(backbone, support_sets):
-            pass
-
-    def episodes_an_hour(run: Callable[[int], None], episodes: int) -> float:
-        first, second = (milliseconds(partial(run, epochs), seconds) for epochs in (short, long))
-        return 3.6e6 * episodes / (first + (second - first) * (100 - short) / (long - short))
-
-    rates = {"ours": episodes_an_hour(stacked, group), "sequential": episodes_an_hour(sequential, 1)}
-    ratio = rates["ours"] / rates["sequential"]
-    yield {"case": f"{name}, {group} at once", "episodes_an_hour": rates, "speed_up": ratio, "target_met": ratio >= 10}
+    return getattr(gpu_jobs, name)(device)
 
 
 TIMINGS: dict[str, Callable[[str, float], Iterator[Row]]] = {
     "ops": time_ops,
-    "fine-tuning": time_fine_tuning,
-    "training": time_training,
+    "training": partial(time_job, "time_training"),
+    "fine-tuning": partial(time_job, "time_fine_tuning"),
+    "embedding": partial(time_job, "time_embedding"),
     "compiled": time_compiled,
     "large-shapes": partial(time_ops, cases=LARGE_CASES),
 }
@@ -221,10 +163,11 @@ def stages(rehearse: bool) -> Iterator[tuple[str, list[str], int]]:
     yield "long-tests", [*pytest, *workers, "-m", "hardware and full"], TOTAL_SECONDS
 
 
-def run_stage(command: list[str], limit: float) -> Row:
+def run_stage(command: list[str], limit: float, cache: str) -> Row:
     """The lines of JSON that a stage prints are its rows, and they are kept even if it does not finish."""
     paths = {"PYTHONPATH": ROOT, "PATH": sysconfig.get_path("scripts")}  # the latter for cmake and ninja
     variables = {name: os.pathsep.join([str(first), os.environ.get(name, "")]) for name, first in paths.items()}
+    variables["FSL_FAST_CACHE"] = cache  # an empty one, so that every trial of a kernel runs
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     started = time.monotonic()
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, start_new_session=True, **output) as process:
@@ -268,12 +211,13 @@ def main() -> int:
     gpu = "none: a rehearsal, whose figures mean nothing" if options.rehearse else torch.cuda.get_device_name()
     triton = importlib.util.find_spec("triton") and importlib.import_module("triton").__version__
     done: dict[str, Row] = {}
+    cache = tempfile.TemporaryDirectory()
     result = {"gpu": gpu, "python": platform.python_version(), "torch": torch.__version__, "triton": triton}
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for name, command, limit in stages(options.rehearse):
         left = deadline - time.monotonic()
         ready = left > 10 and (name == "build" or done["build"]["status"] == "ok")
-        done[name] = stage = run_stage(command, min(limit, left)) if ready else {"status": "not run"}
+        done[name] = stage = run_stage(command, min(limit, left), cache.name) if ready else {"status": "not run"}
         print(f"{name}: {stage['status']}", *stage.get("rows", []), *stage.get("log", []), sep="\n  ", flush=True)
         options.out.write_text(json.dumps({**result, "stages": done}, indent=1) + "\n")
     print(f"Wrote {options.out}")

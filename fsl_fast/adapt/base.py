@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ class SupportSet:
     ways: int
     seed: int
     queries: Tensor | None = None  # given to a transductive adapter only
+    precision: str = "float32"  # in which a GPU may train
 
 
 class Adapter(Part):
@@ -35,12 +36,8 @@ class Adapter(Part):
         """An adapted copy, in eval mode. `backbone` stays as it was."""
         raise NotImplementedError
 
-    def at_once(self, backbone: Backbone, size: int, images: int) -> int:
-        """How many support sets `each` should be given, when an episode holds this many images of `size` pixels."""
-        return 1
-
-    def each(self, backbone: Backbone, support_sets: Sequence[SupportSet]) -> Iterator[Backbone]:
-        """What `forward` makes of each of several support sets of one shape."""
+    def each(self, backbone: Backbone, support_sets: Iterable[SupportSet]) -> Iterator[Backbone]:
+        """What `forward` makes of each of many support sets of one shape. It may take several before it answers."""
         return (self(backbone, support_set) for support_set in support_sets)
 
 

@@ -21,11 +21,18 @@ class DropoutNoise:
         self.noises: list[Tensor] = []
         self.taken = 0
 
+    def reseed(self, seeds: Sequence[int]) -> None:
+        for stream, seed in zip(self.streams, seeds, strict=True):
+            stream.manual_seed(seed)
+
     def redraw(self, batch: int) -> None:
-        """Call before each pass over `batch` images an episode."""
-        self.noises, self.taken = self.noises_by_batch[batch], 0
+        """Call before each step over `batch` images an episode."""
+        self.noises = self.noises_by_batch[batch]
         for noise in self.noises:
             self._fill(noise)
+
+    def rewind(self) -> None:
+        self.taken = 0
 
     def take(self, x: Tensor, *sides: int) -> Tensor:
         """[B,G,C,*sides] for the stacked `x [B,G*C,...]`. The first pass finds out which shapes are wanted."""

@@ -8,24 +8,27 @@ import os
 import torch
 from torch import Tensor
 
+from fsl_fast.adapt.base import SupportSet
 from fsl_fast.backbones import Backbone
 from fsl_fast.common.options import Count, checked
 from fsl_fast.common.parts import seeded
+from fsl_fast.common.transfers import free_bytes
 
 # By then every layer fills a large GPU. More would only add to the work that an interruption loses.
-MOST_AT_ONCE = 32
+MOST_AT_ONCE = 16
 # The rest is for cuDNN's workspaces, and for embedding and scoring the finished episodes.
 SHARE_OF_FREE_MEMORY = 0.6
 
 
-def group_size(backbone: Backbone, size: int, batch: int, images: int) -> int:
+def group_size(backbone: Backbone, like: SupportSet, batch: int) -> int:
     """FSL_FAST_GROUP, or as many as a GPU has room for. A CPU is busy enough with one."""
     if chosen := os.environ.get("FSL_FAST_GROUP"):
         return checked("FSL_FAST_GROUP", chosen, Count)
     if backbone.device.type != "cuda":
         return 1
-    torch.cuda.empty_cache()
-    return fitting(torch.cuda.mem_get_info(backbone.device)[0], episode_bytes(backbone, size, batch, images))
+    return fitting(
+        free_bytes(backbone.device), episode_bytes(backbone, like.support.shape[-1], batch, len(like.support))
+    )
 
 
 def fitting(free: int, each: int) -> int:
@@ -50,6 +53,6 @@ def episode_bytes(backbone: Backbone, size: int, batch: int, images: int) -> int
     network = copy.deepcopy(backbone).train().requires_grad_()
     minibatch = next(network.parameters()).new_zeros(batch, 3, size, size)
     kept = kept_for_gradient(network, minibatch)
-    # What is kept includes the weights. There is a gradient for each part of it, and the full and the short minibatch
-    # have a graph each. An image is held as bytes, as numbers, and as numbers again in the stack.
-    return 4 * sum(kept.values()) + images * minibatch[0].numel() * (1 + 2 * minibatch.element_size())
+    # What is kept includes the weights. There is a gradient for each part of it, and a graph is checked beside an eager
+    # step. A support image is held as numbers twice, and as bytes with its share of the queries.
+    return 4 * sum(kept.values()) + 3 * images * minibatch[0].nbytes

@@ -39,13 +39,24 @@ class Stack(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[B,G,3,H,W] -> [G,B,D]"""
+        self.noise_source.rewind()
         vectors = self.wide(images.flatten(1, 2).to(memory_format=self.layout))
         return vectors.unflatten(1, (self.count, -1)).transpose(0, 1)
 
+    @torch.no_grad()
+    def restart(self, backbone: Backbone, seeds: Sequence[int]) -> None:
+        """Make every episode a copy of `backbone` again, in the same tensors."""
+        self.noise_source.reseed(seeds)
+        given = backbone.state_dict()
+        for key, x in self.wide.state_dict().items():
+            (x.unflatten(0, (self.count, -1)) if x.ndim else x).copy_(given[key])
+
+    def state_of(self, episode: int) -> dict[str, Tensor]:
+        """One episode's weights and statistics. Counters of steps are common to all."""
+        return {key: x.chunk(self.count)[episode] if x.ndim else x for key, x in self.wide.state_dict().items()}
+
     def copy_into(self, backbone: Backbone, episode: int) -> Backbone:
-        """Give `backbone` one episode's weights and statistics. Counters of steps are common to all."""
-        state = self.wide.state_dict()
-        backbone.load_state_dict({key: x.chunk(self.count)[episode] if x.ndim else x for key, x in state.items()})
+        backbone.load_state_dict(self.state_of(episode))
         return backbone
 
 
@@ -58,6 +69,15 @@ def _widen(network: nn.Module, count: int) -> None:
             layer.groups *= count
             layer.in_channels *= count
             layer.out_channels *= count
+
+
+@torch.no_grad()
+def draws_from_common_stream(backbone: Backbone, size: int) -> bool:
+    """Whether a pass on a GPU has other chance than that of the dropout layers, which each episode draws itself."""
+    with seeded(0, backbone.device):
+        before = torch.cuda.get_rng_state(backbone.device)
+        Stack(backbone, [0])(next(backbone.parameters()).new_zeros(2, 1, 3, size, size))
+        return not torch.equal(torch.cuda.get_rng_state(backbone.device), before)
 
 
 @torch.no_grad()

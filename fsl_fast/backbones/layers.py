@@ -57,27 +57,18 @@ class ConvBN(nn.Module):
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if (bn := self.bn) is None:
             return self.conv(x, skip, self.slope, self.pool)
-        fused = bn.training and bn.momentum is not None and bn.track_running_stats
-        if fused and x.is_cuda and self.conv.bias is not None:
-            return self._without_bias(x, skip, bn, self.conv.bias)
-        z = self.conv(x)
-        if fused and (z.is_cuda or kernels_pay(z)):
-            return self._fused(z, skip, bn, bn.bias)
-        return ending(bn(z), skip, self.slope, self.pool)
-
-    def _fused(self, z: Tensor, skip: Tensor | None, bn: nn.BatchNorm2d, beta: Tensor) -> Tensor:
-        assert bn.num_batches_tracked is not None and bn.momentum is not None
+        if not (bn.training and bn.momentum is not None and bn.num_batches_tracked is not None):
+            return ending(bn(self.conv(x)), skip, self.slope, self.pool)
+        # The batch's mean takes the bias away again, and cuDNN would spend three passes over the maps on it.
+        left_out = self.conv.bias if x.is_cuda else None
+        z = self.conv(x) if left_out is None else self.conv._conv_forward(x, self.conv.weight, None)
+        if not (z.is_cuda or kernels_pay(z)):
+            return ending(bn(z), skip, self.slope, self.pool)
         bn.num_batches_tracked.add_(1)
-        vectors = bn.weight, beta, bn.running_mean, bn.running_var
-        return ops.bn_pool_relu(z, *vectors, skip, self.slope, self.pool, bn.momentum, bn.eps)
-
-    def _without_bias(self, x: Tensor, skip: Tensor | None, bn: nn.BatchNorm2d, bias: Tensor) -> Tensor:
-        """The batch's mean takes the bias away again, and cuDNN would spend three passes over the maps on it."""
-        assert bn.running_mean is not None and bn.momentum is not None
-        z = self.conv._conv_forward(x, self.conv.weight, None)
-        # A gradient of zero, and not none, so that weight decay still reaches the bias.
-        y = self._fused(z, skip, bn, bn.bias.add(bias, alpha=0))
-        bn.running_mean.data.add_(bias.detach(), alpha=bn.momentum)
+        vectors = bn.weight, bn.bias, bn.running_mean, bn.running_var
+        y = ops.bn_pool_relu(z, *vectors, skip, self.slope, self.pool, bn.momentum, bn.eps)
+        if left_out is not None and bn.running_mean is not None:
+            bn.running_mean.data.add_(left_out.detach(), alpha=bn.momentum)
         return y
 
     def fold(self) -> None:

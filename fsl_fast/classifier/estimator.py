@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -25,17 +24,21 @@ from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.options import checked
 from fsl_fast.common.outputs import output_file
+from fsl_fast.common.transfers import on_host
 from fsl_fast.data import ImageSet, open_images, parse_views
 from fsl_fast.data.image_set import Packed, gather
+from fsl_fast.data.workers import in_processes, in_threads
 from fsl_fast.evaluation import scoring
-from fsl_fast.features.embedding import batch_size, embed
+from fsl_fast.features.embedding import batch_size, embed, in_batches
 from fsl_fast.images.finding import images_under
 from fsl_fast.images.reading import check_bit_depth
-from fsl_fast.images.sources import is_path, list_sources
+from fsl_fast.images.sources import Source, is_path, list_sources
 from fsl_fast.model import Model
 from fsl_fast.ops import Episodes
 from fsl_fast.runtime.predictor import BatchOutcome, Predictions, Predictor
 from fsl_fast.store.checkpoints import load_model, model_files
+
+T = TypeVar("T")
 
 DEFAULT_MODEL = "timm/vit_small_patch14_dinov2.lvd142m"
 DEFAULT_HEAD = "mix-ridge"
@@ -151,6 +154,12 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
     def prepare(self, image: Image.Image) -> np.ndarray:
         return self.classifier_.model.preprocessing.pixels(image)
 
+    def read_all(self, read: Callable[[Source], T], sources: Sequence[Source]) -> Iterator[T]:
+        """Beside a GPU the cores are free to read ahead. Forked processes would share the place in an open file."""
+        if self._frozen.device.type == "cpu":
+            return super().read_all(read, sources)
+        return (in_processes if all(source.held is None for source in sources) else in_threads)(read, sources)
+
     @torch.no_grad()
     def predict_batches(self, images: Iterator[np.ndarray]) -> Iterator[BatchOutcome]:
         decision = fitting.Decision(self.classifier_)
@@ -167,14 +176,13 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
             outcomes = map(decision.weigh, head(bank, episode.to(bank[0].device)), [queries])
         else:
             return
-        for probabilities, novelty in outcomes:
-            yield probabilities.cpu().numpy(), novelty.cpu().numpy()
+        for probabilities, novelty in on_host(outcomes, self._frozen.device):
+            yield probabilities.numpy(), novelty.numpy()
 
     def _embed(self, images: Iterator[np.ndarray]) -> Iterator[list[Tensor]]:
         model = self.classifier_.model
         needs, count = kept_features(model.head), batch_size(model.preprocessing.size, model.backbone.device)
-        while some := list(islice(images, count)):
-            pixels = torch.from_numpy(np.stack(some)).permute(0, 3, 1, 2)
+        for pixels in in_batches(images, count, model.backbone.device):
             yield embed(self._frozen, pixels, model.preprocessing, [needs])[needs]
 
     def _adopt(self, classifier: Classifier) -> Self:

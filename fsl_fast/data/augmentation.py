@@ -16,11 +16,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fsl_fast.common.errors import InputError, look_up
+from fsl_fast.common.transfers import fits_on, stack_on, to_device
 from fsl_fast.data import transforms
 from fsl_fast.data.image_set import ImageSet
-from fsl_fast.data.threads import in_threads
+from fsl_fast.data.workers import in_processes
 
 MAX_RESIDENT_BYTES = 2**30
+BYTES_A_COPY = 2**26
 
 Draw = Callable[[int], Tensor]  # k -> [n, k], uniform in [0, 1)
 
@@ -78,6 +80,7 @@ class TrainingImages:
     def __init__(self, images: ImageSet, augmentation: str, size: int) -> None:
         self.images = images
         self.size = size
+        self._on_gpu: Tensor | None = None
         self._augmentation = look_up("augmentation", augmentation, AUGMENTATIONS)
         side = round(size * self._augmentation.scale)
         shape = (len(images), 3, side, side)
@@ -107,7 +110,7 @@ class TrainingImages:
             return pixels.transpose(2, 0, 1).tobytes(), image.size
 
         sizes = []
-        for pixels, size in in_threads(square, range(len(self.images)), f"Decoding {self.images.name}"):
+        for pixels, size in in_processes(square, range(len(self.images)), f"Decoding {self.images.name}"):
             write(pixels)
             sizes.append(size)
         return torch.tensor(sizes)
@@ -115,9 +118,20 @@ class TrainingImages:
     def __len__(self) -> int:
         return len(self.images)
 
+    def keep_on(self, device: torch.device) -> None:
+        """Copy all the pixels to a GPU, if they fit. A step then sends only its indices."""
+        if fits_on(device, self._pixels.nbytes):
+            self._on_gpu = torch.empty(self._pixels.shape, dtype=torch.uint8, device=device)
+            step = max(1, BYTES_A_COPY // self._pixels[0].nbytes)
+            for first in range(0, len(self), step):
+                self._on_gpu[first : first + step] = torch.from_numpy(np.array(self._pixels[first : first + step]))
+
     def batch(self, indices: Tensor, generator: torch.Generator, device: torch.device | str = "cpu") -> Tensor:
         """uint8 [n, 3, size, size] on `device`. All chance comes from `generator`, which is the CPU's."""
         indices = indices.cpu()
-        pixels = torch.from_numpy(self._pixels[indices.numpy()]).to(device)
+        if self._on_gpu is None:
+            pixels = stack_on(torch.device(device), [self._pixels[index] for index in indices.tolist()])
+        else:
+            pixels = self._on_gpu[to_device(indices, self._on_gpu.device)].to(device)
         draw = partial(torch.rand, len(indices), generator=generator, dtype=torch.float64)
         return self._augmentation.apply(pixels, self.size, draw, self._originals[indices])

@@ -17,6 +17,7 @@ from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.progress import logger
 from fsl_fast.data.names import near_names, refuse_near_names
 from fsl_fast.data.scanning import Scan, digest, pixel_digest, scan_files
+from fsl_fast.images import Preprocessing
 from fsl_fast.images.reading import check_bit_depth, decode, read_bytes
 
 
@@ -46,6 +47,7 @@ class ImageSet:
     duplicates: int  # dropped copies
     skipped: tuple[str, ...]  # the files that were left out, each with what is wrong with it
     bit_depth: int | None
+    kept_pixels: dict[Preprocessing, dict[str, np.ndarray]] | None = None  # by digest; see `keeping_pixels`
 
     def __len__(self) -> int:
         return len(self.entries)

@@ -17,7 +17,7 @@ import numpy as np
 import PIL
 
 from fsl_fast.common.files import cache_folder, trim
-from fsl_fast.data.threads import in_threads
+from fsl_fast.data.workers import in_processes, in_threads
 from fsl_fast.images.reading import UnreadableImage, decode, read_bytes
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def scan_files(paths: Sequence[str], bit_depth: int | None, title: str) -> list[
     contents = list(in_threads(_or_its_fault(hash_file), paths, f"Reading {title}"))
     known = _recall([content for content in contents if isinstance(content, str)], bit_depth)
     new = [path for path, content in zip(paths, contents, strict=True) if content not in known]
-    decoded = dict(zip(new, in_threads(_or_its_fault(decode_file), new, f"Checking {title}"), strict=True))
+    decoded = dict(zip(new, in_processes(_or_its_fault(decode_file), new, f"Checking {title}"), strict=True))
     _remember([scan for scan in decoded.values() if isinstance(scan, Scan)], bit_depth)
     return [
         known[content] if isinstance(content, str) and content in known else decoded[path]

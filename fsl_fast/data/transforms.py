@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fsl_fast.common.transfers import to_device
+
 JITTER = 0.4
 MAX_DEGREES = 45.0
 MIN_AREA = 0.08
@@ -22,7 +24,7 @@ BRIGHTNESS, CONTRAST, COLOUR = range(3)
 
 def _each(values: Tensor, pixels: Tensor) -> Tensor:
     """One value an image, shaped to broadcast over the batch."""
-    return values.to(pixels.device, non_blocking=True).reshape(-1, 1, 1, 1)
+    return to_device(values, pixels.device).reshape(-1, 1, 1, 1)
 
 
 def flip(pixels: Tensor, draws: Tensor) -> Tensor:
@@ -68,7 +70,7 @@ def rotate(pixels: Tensor, draws: Tensor) -> Tensor:
 def crop(pixels: Tensor, draws: Tensor, size: int) -> Tensor:
     """A size x size window at a uniformly random place. Takes 2 draws."""
     windows = pixels.unfold(2, size, 1).unfold(3, size, 1)
-    tops, lefts = ((draws[:, axis] * windows.shape[2 + axis]).long().to(pixels.device) for axis in range(2))
+    tops, lefts = (to_device((draws[:, axis] * windows.shape[2 + axis]).long(), pixels.device) for axis in range(2))
     return windows[torch.arange(len(pixels), device=pixels.device), :, tops, lefts]
 
 

@@ -10,10 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.transfers import to_device
 from fsl_fast.data import draws, transforms
 from fsl_fast.data.image_set import ImageSet
 from fsl_fast.data.pixels import Indices, as_list
-from fsl_fast.data.threads import in_threads
+from fsl_fast.data.workers import in_threads
 from fsl_fast.images import Preprocessing
 from fsl_fast.images.preprocessing import INTERPOLATIONS
 
@@ -71,7 +72,7 @@ def make_views(
 
     for place, sized in enumerate(in_threads(bring_to_size, range(len(rows)))):
         batch[:, place] = np.stack(sized).transpose(0, 3, 1, 2)
-    result = torch.from_numpy(batch).to(device)
+    result = to_device(torch.from_numpy(batch), device)
     for number, view in enumerate(views):
         for step in range(len(alone[number]), len(view)):
             result[number] = BATCHED[view[step]](result[number], chances[number][step])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, repeat
 
@@ -14,8 +15,9 @@ from torch import Tensor
 from fsl_fast import backbones, distributed
 from fsl_fast.adapt import Adapter, SupportSet
 from fsl_fast.backbones import Backbone
-from fsl_fast.common.errors import InputError
+from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.progress import bar
+from fsl_fast.common.transfers import fits_on, to_device
 from fsl_fast.data import ImageSet, LazyTasks, Tasks, make_views, normalise
 from fsl_fast.data.sampling import block_length, blocks
 from fsl_fast.features.bank import Bank
@@ -127,25 +129,51 @@ def _from_bank(trial: Trial, bank: Bank, images: ImageSet, device: torch.device)
     """Score in calls that grow while they are quick, so that slow heads still show progress and lose little."""
     rows = torch.tensor([bank.rows.get(digest, 0) for digest in images.digests])
     total, stored, count = len(trial.tasks), bank.features(), 8
+    if resident := fits_on(device, len(bank.rows) * bank.record_bytes):
+        kept, rows = rows.unique(return_inverse=True)
+        stored = [_rows_on(device, x, kept) for x in stored]
     one = trial.tasks[:1].episodes
     episode_bytes = bank.record_bytes * (one.support.shape[1] + one.query.shape[1])
     most = block_length(trial.tasks)
     if device.type != "cpu":
         most = min(most, max(1, GPU_CHUNK_BYTES // episode_bytes))
+
+    def score(first: int, last: int) -> Tensor:
+        drawn = trial.tasks[first:last].episodes
+        some = Episodes(rows[drawn.support], drawn.labels, rows[drawn.query], drawn.ways, drawn.seeds)
+        features, some = (stored, some) if resident or device.type == "cpu" else compact(stored, some)
+        return trial.head([to_device(x, device) for x in features], some.to(device)).cpu()
+
     while (done := trial.done) < total:
         started, scores = time.monotonic(), None
         count = min(count, most, math.ceil((total - done) / distributed.size()))
         first = done + count * distributed.rank()
         if first < total:
-            drawn = trial.tasks[first : first + count].episodes
-            some = Episodes(rows[drawn.support], drawn.labels, rows[drawn.query], drawn.ways, drawn.seeds)
-            features, some = (stored, some) if device.type == "cpu" else compact(stored, some)
-            scores = trial.head([x.to(device) for x in features], some.to(device)).cpu()
+            scores = _in_halves(score, first, min(total, first + count))
         shares = distributed.gather((scores, time.monotonic() - started))
         trial.record(torch.cat([scores for scores, _ in shares if scores is not None]))
         yield trial.done - done
         if max(seconds for _, seconds in shares) < SECONDS_BETWEEN_RECORDS:
             count *= 4
+
+
+def _rows_on(device: torch.device, x: Tensor, rows: Tensor) -> Tensor:
+    """A part at a time, since the host may have less memory than the GPU."""
+    copy, step = torch.empty(len(rows), *x.shape[1:], device=device), max(1, GPU_CHUNK_BYTES // (4 * x[0].nbytes))
+    for part, some in zip(copy.split(step), rows.split(step), strict=True):
+        part.copy_(x[some])
+    return copy
+
+
+def _in_halves(score: Callable[[int, int], Tensor], first: int, last: int) -> Tensor:
+    """The scores of these episodes, from as few calls as the memory allows."""
+    try:
+        return score(first, last)
+    except RuntimeError as error:
+        if last - first == 1 or not out_of_memory(error):
+            raise
+    middle = (first + last) // 2
+    return torch.cat([_in_halves(score, first, middle), _in_halves(score, middle, last)])
 
 
 def _from_pixels(
@@ -163,7 +191,7 @@ def _from_pixels(
     places = torch.arange(episode_size)[None].tensor_split([support_size], 1)
     rank, processes = distributed.rank(), distributed.size()
     own_episodes = (tasks[index : index + 1].episodes for index in range(first + rank, len(tasks), processes))
-    prepared = _prepared(model, images, own_episodes, episode_size, adapter, views)
+    prepared = _prepared(model, images, own_episodes, adapter, views)
 
     @torch.no_grad()
     def score(index: int, pixels: Tensor, frozen: Backbone) -> dict[int, Tensor]:
@@ -190,7 +218,6 @@ def _prepared(
     model: Model,
     images: ImageSet,
     episodes: Iterator[Episodes],
-    episode_size: int,
     adapter: Adapter | None,
     views: Sequence[str],
 ) -> Iterator[tuple[Tensor, Backbone]]:
@@ -209,15 +236,15 @@ def _prepared(
         yield from zip(map(draw, episodes), repeat(backbones.freeze(backbone)))
         return
 
-    def support_set(episode: Episodes, pixels: Tensor) -> SupportSet:
-        support_size = episode.support.shape[1]
+    waiting: deque[Tensor] = deque()  # the pixels of the episodes that the adapter has taken, and not yet answered for
+
+    def support_set(episode: Episodes) -> SupportSet:
+        pixels, support_size = draw(episode), episode.support.shape[1]
+        waiting.append(pixels)
         support = normalise(pixels[:, :support_size].flatten(0, 1), preprocessing)
         queries = normalise(pixels[:, support_size:].flatten(0, 1), preprocessing) if adapter.transductive else None
-        labels = episode.labels[0].repeat(len(views)).to(device)
-        return SupportSet(support, labels, episode.ways, seed_of(episode), queries)
+        labels = to_device(episode.labels[0].repeat(len(views)), device)
+        return SupportSet(support, labels, episode.ways, seed_of(episode), queries, model.precision)
 
-    at_once = adapter.at_once(backbone, preprocessing.size, len(views) * episode_size)
-    while group := list(islice(episodes, at_once)):
-        drawn = list(map(draw, group))
-        adapted = adapter.each(backbone, list(map(support_set, group, drawn)))
-        yield from zip(drawn, map(backbones.freeze, adapted), strict=True)
+    for adapted in adapter.each(backbone, map(support_set, episodes)):
+        yield waiting.popleft(), backbones.freeze(adapted)

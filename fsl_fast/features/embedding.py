@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fsl_fast import backbones, distributed
 from fsl_fast.backbones import Backbone, Feature
+from fsl_fast.common.errors import out_of_memory
 from fsl_fast.common.progress import bar
-from fsl_fast.data import ImageSet, load_pixels, normalise
+from fsl_fast.common.transfers import on_host, stack_on
+from fsl_fast.data import ImageSet, normalise
+from fsl_fast.data.pixels import read_pixels
 from fsl_fast.features.bank import Bank, open_bank
 from fsl_fast.images import Preprocessing
 from fsl_fast.model import Model
@@ -20,10 +25,18 @@ from fsl_fast.model import Model
 Needs = tuple[Feature, ...]
 Precision = Literal["float32", "bfloat16"]
 
+CPU_BATCH_PIXELS = 16 * 84**2  # few enough for the maps to stay in the cache
+GPU_BATCH_PIXELS = 128 * 224**2  # enough to hide the launches behind the work, on the fastest GPUs
+GPU_BYTES_A_PIXEL = 4096  # ResNet12's maps take a quarter of this
+
 
 def batch_size(size: int, device: torch.device) -> int:
-    """Few enough on a CPU for the maps to stay in its cache."""
-    return max(1, (16 if device.type == "cpu" else 256) * 84**2 // size**2)
+    """It follows a GPU's whole memory and not what is free, so that other jobs do not change the rounding."""
+    if device.type == "cuda":
+        pixels = min(GPU_BATCH_PIXELS, torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_A_PIXEL)
+    else:
+        pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS // 4
+    return max(1, pixels // size**2)
 
 
 @torch.no_grad()
@@ -31,14 +44,30 @@ def embed(
     frozen: Backbone, pixels: Tensor, preprocessing: Preprocessing, wanted: Sequence[Needs], precision: str = "float32"
 ) -> dict[Needs, list[Tensor]]:
     """The features of uint8 images for several heads, from shared passes."""
-    features = list(dict.fromkeys(feature for needs in wanted for feature in needs))
-    batches = []
-    for some in pixels.split(batch_size(preprocessing.size, frozen.device)):
-        images = normalise(some.to(frozen.device), preprocessing).contiguous(memory_format=torch.channels_last)
-        with torch.autocast(frozen.device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-            batches.append([feature.to(images.dtype) for feature in frozen.extract(images, features)])
+    features, device = list(dict.fromkeys(feature for needs in wanted for feature in needs)), frozen.device
+
+    def extract(some: Tensor) -> list[Tensor]:
+        images = normalise(some.to(device), preprocessing).contiguous(memory_format=torch.channels_last)
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+            return [feature.to(images.dtype) for feature in frozen.extract(images, features)]
+
+    batches, done, count = [], 0, min(len(pixels), batch_size(preprocessing.size, device))
+    while done < len(pixels):
+        try:
+            batches.append(extract(pixels[done : done + count]))
+            done += count
+        except RuntimeError as error:
+            if count == 1 or not out_of_memory(error):
+                raise
+            count //= 2
     joined = dict(zip(features, map(torch.cat, zip(*batches, strict=True)), strict=True))
     return {needs: [joined[feature] for feature in needs] for needs in wanted}
+
+
+def in_batches(images: Iterator[np.ndarray], count: int, device: torch.device) -> Iterator[Tensor]:
+    """uint8 [count, 3, size, size] on the device, from images [size, size, 3]."""
+    while some := list(islice(images, count)):
+        yield stack_on(device, some).permute(0, 3, 1, 2)
 
 
 @contextmanager
@@ -62,28 +91,32 @@ def filled_banks(
         lacking = [needs for needs in banks if missing[needs]]
         if todo := [i for i in indices if any(images.digests[i] in missing[needs] for needs in lacking)]:
             with bar(title and f"{title}: embedding", len(todo)) as advance:
-                for some, features in _embedded(model, images, todo, lacking):
+                for some, features in _embedded(model, images, todo, tuple(dict.fromkeys(chain(*lacking)))):
                     for needs in lacking:
-                        banks[needs].add([images.digests[i] for i in some], features[needs])
+                        banks[needs].add([images.digests[i] for i in some], [features[one] for one in needs])
                     advance(len(some))
         yield banks
 
 
 def _embedded(
-    model: Model, images: ImageSet, indices: list[int], wanted: Sequence[Needs]
-) -> Iterator[tuple[list[int], dict[Needs, list[Tensor]]]]:
-    """Some of the indices at a time, with their features.
+    model: Model, images: ImageSet, indices: list[int], needs: Needs
+) -> Iterator[tuple[list[int], dict[Feature, Tensor]]]:
+    """Some of the indices at a time, with their features on the CPU.
 
     Processes take the very batches that one would, so that the rounding is the same. Each gets all the features, since
     machines need not share a cache.
     """
-    frozen, preprocessing = backbones.freeze(model.backbone), model.preprocessing
-    step = 4 * batch_size(preprocessing.size, frozen.device)
+    frozen, preprocessing, device = backbones.freeze(model.backbone), model.preprocessing, model.backbone.device
+    step = batch_size(preprocessing.size, device) * (4 if device.type == "cpu" else 1)
     chunks = [indices[first : first + step] for first in range(0, len(indices), step)]
+    own_chunks = chunks[distributed.rank() :: distributed.size()]
+    if device.type == "cpu":  # decoding ahead would take cores from the network, whose threads wait for each other
+        decoded = chain.from_iterable(read_pixels(images, chunk, preprocessing) for chunk in own_chunks)
+    else:
+        decoded = chain(read_pixels(images, list(chain(*own_chunks)), preprocessing))
+    batches = in_batches(decoded, step, device)
+    own = on_host((embed(frozen, pixels, preprocessing, [needs], model.precision)[needs] for pixels in batches), device)
     for first in range(0, len(chunks), distributed.size()):
-        dealt, own = chunks[first : first + distributed.size()], {}
-        if distributed.rank() < len(dealt):
-            pixels = load_pixels(images, torch.tensor(dealt[distributed.rank()]), preprocessing)
-            made = embed(frozen, pixels, preprocessing, wanted, model.precision)
-            own = {needs: [x.cpu() for x in features] for needs, features in made.items()}
-        yield from zip(dealt, distributed.gather(own), strict=False)
+        shares = distributed.gather(next(own, []))
+        for chunk, features in zip(chunks[first : first + distributed.size()], shares, strict=False):
+            yield chunk, dict(zip(needs, features, strict=True))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,7 +16,8 @@ Layer = tuple[Tensor, Tensor, Tensor, Tensor]  # gamma, beta, and the batch's me
 
 NUMBERS_IN_TILE = 2048
 # Enough to fill a large GPU several times over. More would only lengthen the second stage of a sum.
-SUMMING_PROGRAMS = 2048
+SUMMING_PROGRAMS = 1024
+FEWEST_ROUNDS = 4  # of a summing program, whose last step across its threads costs about as much as one
 
 # Triton would compile anew for each of these that is 1, or a multiple of 16.
 _jit_on_maps = triton.jit(do_not_specialize=["count", "run", "height", "width", "down", "across"])
@@ -214,6 +214,27 @@ def _gradient_sums(
 
 
 @_jit_on_maps
+def _merge_sums(
+    sums: tl.tensor,
+    dgamma: tl.tensor,
+    dbeta: tl.tensor,
+    count: tl.tensor,
+    channels: tl.tensor,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    c = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    along, common = tl.zeros((ROWS, TILE), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
+    for first in range(0, count, ROWS):
+        part = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        at, there = part * 2 * channels + c, (part < count) & (c < channels)
+        along += _load(sums, at, there)
+        common += _load(sums, at + channels, there)
+    tl.store(dgamma + c, tl.sum(along, 0, keep_dims=True), c < channels)
+    tl.store(dbeta + c, tl.sum(common, 0, keep_dims=True), c < channels)
+
+
+@_jit_on_maps
 def _gradient_maps(
     grad: tl.tensor,
     z: tl.tensor,
@@ -269,8 +290,14 @@ def _tiling(channels: int, side: int) -> tuple[int, dict[str, int]]:
 
 def _runs(count: int, tiles: int, rows: int) -> tuple[int, int]:
     """Into how many parts a sum over `count` is cut, and their length, which is a multiple of `rows`."""
-    run = rows * triton.cdiv(count, rows * triton.cdiv(SUMMING_PROGRAMS, tiles))
+    run = rows * max(FEWEST_ROUNDS, triton.cdiv(count, rows * triton.cdiv(SUMMING_PROGRAMS, tiles)))
     return triton.cdiv(count, run), run
+
+
+def _merging(channels: int, parts: int) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the tile of a sum's second stage."""
+    rows, tile = (128, 8) if parts > 32 else (16, 32)
+    return (triton.cdiv(channels, tile),), {"ROWS": rows, "TILE": tile}
 
 
 def _pixels(maps: Tensor) -> int:
@@ -284,8 +311,8 @@ def statistics(z: Tensor, mean: Tensor, var: Tensor) -> None:
     parts, run = _runs(_pixels(z), tiles, tile["ROWS"])
     moments = mean.new_empty(parts, 2, channels)
     _moments[(parts * tiles,)](z, moments, _pixels(z), run, channels, **tile)
-    few: dict[str, Any] = {"ROWS": 256, "TILE": 8} if parts > 64 else {"ROWS": 16, "TILE": 32}
-    _merge_moments[(triton.cdiv(channels, few["TILE"]),)](moments, mean, var, _pixels(z), run, channels, **few)
+    grid, few = _merging(channels, parts)
+    _merge_moments[grid](moments, mean, var, _pixels(z), run, channels, **few)
 
 
 def forward(z: Tensor, skip: Tensor | None, layer: Layer, slope: float, side: int, eps: float, y: Tensor) -> None:
@@ -306,8 +333,8 @@ def backward(
     parts, run = _runs(_pixels(grad), tiles, tile["ROWS"])
     sums = dgamma.new_empty(parts, 2, channels)
     _gradient_sums[(parts * tiles,)](grad, z, skip, sums, layer, slope, eps, _pixels(grad), run, *shape, **tile)
-    torch.sum(sums[:, 0], 0, out=dgamma)
-    torch.sum(sums[:, 1], 0, out=dbeta)
+    grid, few = _merging(channels, parts)
+    _merge_sums[grid](sums, dgamma, dbeta, parts, channels, **few)
     windows = images * triton.cdiv(height, side) * triton.cdiv(width, side)
     grid = (triton.cdiv(windows, tile["ROWS"]) * tiles,)
     settings = slope, eps, 1 / _pixels(z), windows

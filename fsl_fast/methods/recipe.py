@@ -57,10 +57,15 @@ class Recipe:
         raise NotImplementedError
 
     def make_optimizer(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        shared: dict[str, Any] = {"weight_decay": self.weight_decay, "fused": parameters[0].is_cuda or None}
         if self.optimizer == "adam":
-            return torch.optim.Adam(parameters, self.lr, weight_decay=self.weight_decay)
+            return torch.optim.Adam(parameters, self.lr, **shared)
         nesterov = self.nesterov and self.momentum > 0
-        return torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=nesterov)
+        optimizer = torch.optim.SGD(parameters, self.lr, self.momentum, nesterov=nesterov, **shared)
+        if shared["fused"] and self.momentum:  # it fails on a parameter whose first gradient comes after the others'
+            for parameter in parameters:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
 
     def rate_at(self, progress: float) -> float:
         """The learning rate, `progress` of the way through the run."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.transfers import to_device
 from fsl_fast.ops import limits
 
 # A reference gathers about this many numbers at a time, so that its memory does not grow with the episodes.
@@ -72,7 +73,7 @@ class Episodes:
     def to(self, device: torch.device | str) -> Episodes:
         if self.support.device == torch.device(device):
             return self
-        return self._map(lambda tensor: tensor.to(device))
+        return self._map(lambda tensor: to_device(tensor, device))
 
     def over(self, bank: Tensor, name: str = "features", axes: str = "M,D") -> Episodes:
         """These episodes on the bank's device, once the bank is seen to suit them."""

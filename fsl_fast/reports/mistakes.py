@@ -16,7 +16,7 @@ from PIL import Image
 from fsl_fast.common.files import atomic, cache_folder, trim
 from fsl_fast.data import ImageSet, LazyTasks, Tasks
 from fsl_fast.data.sampling import blocks
-from fsl_fast.data.threads import in_threads
+from fsl_fast.data.workers import in_threads
 from fsl_fast.reports.comparisons import PROTOCOL, episodes_of, fields, grouped
 from fsl_fast.reports.page import data_url, text
 from fsl_fast.reports.tables import protocol_label, system_label

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,8 @@ from fsl_fast.common.cores import limited
 from fsl_fast.common.errors import InputError, listing
 from fsl_fast.images.reading import UnreadableImage
 from fsl_fast.images.sources import Source, check_sources, list_sources
+
+T = TypeVar("T")
 
 DECODED_AT_ONCE = 8
 BatchOutcome = tuple[np.ndarray, np.ndarray]  # probabilities [n,classes] and novelty [n]
@@ -75,6 +77,12 @@ class Predictor:
         """In batches of its own choosing."""
         raise NotImplementedError
 
+    def read_all(self, read: Callable[[Source], T], sources: Sequence[Source]) -> Iterator[T]:
+        """`read` of each source. A few at a time, and none while the network has the cores."""
+        with ThreadPoolExecutor(limited(DECODED_AT_ONCE)) as pool:
+            for start in range(0, len(sources), DECODED_AT_ONCE):
+                yield from pool.map(read, sources[start : start + DECODED_AT_ONCE])
+
     def predict(self, X: Any) -> np.ndarray:
         return self.assess(X).labels
 
@@ -98,9 +106,7 @@ class Predictor:
 
         Only a few images are held at a time.
         """
-        waiting: deque[str] = (
-            deque()
-        )  # the paths of the images that `predict_batches` has taken, and not yet answered for
+        waiting: deque[str] = deque()  # the paths that `predict_batches` has taken, and not yet answered for
         unreadable: list[str] = []
 
         def read(source: Source) -> np.ndarray | str:
@@ -109,18 +115,15 @@ class Predictor:
             except UnreadableImage as fault:
                 return str(fault)
 
-        def readable(pool: ThreadPoolExecutor) -> Iterator[np.ndarray]:
-            for start in range(0, len(sources), DECODED_AT_ONCE):
-                some = sources[start : start + DECODED_AT_ONCE]
-                for source, outcome in zip(some, pool.map(read, some), strict=True):
-                    advance()
-                    if isinstance(outcome, str):
-                        unreadable.append(outcome)
-                    else:
-                        waiting.append(source.name)
-                        yield outcome
+        def readable() -> Iterator[np.ndarray]:
+            for source, outcome in zip(sources, self.read_all(read, sources), strict=True):
+                advance()
+                if isinstance(outcome, str):
+                    unreadable.append(outcome)
+                else:
+                    waiting.append(source.name)
+                    yield outcome
 
-        with ThreadPoolExecutor(limited(DECODED_AT_ONCE)) as pool:
-            for probabilities, novelty in self.predict_batches(readable(pool)):
-                yield Predictions(self.classes_, [waiting.popleft() for _ in novelty], probabilities, novelty, [])
+        for probabilities, novelty in self.predict_batches(readable()):
+            yield Predictions(self.classes_, [waiting.popleft() for _ in novelty], probabilities, novelty, [])
         yield Predictions(self.classes_, [], np.empty((0, len(self.classes_))), np.empty(0), unreadable)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -18,11 +19,14 @@ from fsl_fast.common import interrupts
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.parts import evaluating, seeded
 from fsl_fast.common.progress import bar, logger
+from fsl_fast.common.transfers import to_device
 from fsl_fast.data import ImageSet, Tasks, TrainingImages, draws, normalise, sample_episodes
+from fsl_fast.data.pixels import keeping_pixels
 from fsl_fast.evaluation import scoring
 from fsl_fast.methods import Batch, EpisodeBatch, EpisodicRecipe, Method
 from fsl_fast.model import Model, fill
 from fsl_fast.ops import Episodes
+from fsl_fast.ops.gpu.replay import CudaGraphStep, Step, timed_convolutions
 from fsl_fast.store import tensor_file
 from fsl_fast.store.checkpoints import BEST, LAST, save_model
 from fsl_fast.store.results import mean_and_interval
@@ -30,6 +34,7 @@ from fsl_fast.training.runs import REPLACEMENT, Curves, finish_replacement
 
 STEPS_BETWEEN_POINTS = 20
 SECONDS_BETWEEN_CHECKPOINTS = 300
+FEWEST_STEPS_TO_TIME_CONVOLUTIONS = 2000
 OPTIMIZER = "optimizer"
 
 
@@ -47,7 +52,8 @@ class Progress:
 class Trainer:
     def __init__(self, method: Method[Any], model: Model, source: ImageSet, validation: ImageSet | None) -> None:
         """`model` holds the method's own backbone, head and adapter."""
-        self.method, self.model, self.source, self.validation = method, model, source, validation
+        self.method, self.model, self.source = method, model, source
+        self.validation = validation and keeping_pixels(validation, model.preprocessing.size)
         recipe = self.recipe = method.recipe
         self.device = model.backbone.device
         natural = recipe.steps_per_epoch(len(source))
@@ -68,12 +74,15 @@ class Trainer:
         self.validation_tasks = self.draw_validation()
         self.pixels = TrainingImages(source, recipe.augmentation, recipe.image_size)
 
-        trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
+        trained = self.trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
         projecting = set(method.projector.parameters())
         self.clipped = [parameter for parameter in trained if parameter not in projecting]
         self.optimizer = recipe.make_optimizer(trained)
         bfloat16_pays = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.mixed = recipe.precision == "bfloat16" or (recipe.precision == "auto" and bfloat16_pays)
+        self.find_gradients: Step = self.loss_and_gradients
+        if self.device.type == "cuda" and method.capturable:
+            self.find_gradients = CudaGraphStep(self.loss_and_gradients, method.buffers, self.device)
 
     def draw_validation(self) -> Tasks | None:
         recipe = self.recipe
@@ -106,12 +115,12 @@ class Trainer:
         rows = torch.cat([drawn.support, drawn.query], 1)
         support, query = torch.arange(rows.numel()).view_as(rows).tensor_split([drawn.support.shape[1]], 1)
         episodes = Episodes(support, drawn.labels, query, drawn.ways).to(self.device)
-        answers = tasks.answers.to(self.device)
+        answers = to_device(tasks.answers, self.device)
         return EpisodeBatch(*self.load(rows.flatten()), episodes, answers, self.model.preprocessing)
 
     def load(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         images = normalise(self.pixels.batch(indices, torch.default_generator, self.device), self.model.preprocessing)
-        classes = torch.from_numpy(self.source.labels)[indices].to(self.device)
+        classes = to_device(torch.from_numpy(self.source.labels)[indices], self.device)
         return images.contiguous(memory_format=torch.channels_last), classes
 
     def key(self, purpose: int, number: int) -> np.ndarray:
@@ -121,26 +130,42 @@ class Trainer:
         """The papers change it once an epoch. A run that is given in steps may have no second epoch to wait for."""
         return self.recipe.rate_at((step - step % self.epoch_steps if self.recipe.steps is None else step) / self.total)
 
-    def take_step(self, step: int) -> float:
-        self.optimizer.param_groups[0]["lr"] = self.rate(step)
+    def loss_and_gradients(self, batch: Batch) -> list[Tensor | None]:
         self.optimizer.zero_grad()
+        # On torch 2.9, a weight that was cast in a pass without gradient stays in autocast's cache, and gets none.
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False):
+            loss = self.method.objective(batch)
+        loss.backward()
+        return [loss.detach(), *(parameter.grad for parameter in self.trained)]
+
+    def take_step(self, step: int) -> Tensor:
+        """The loss and the gradient's norm, still on the device, so that the host need not wait for them."""
+        self.optimizer.param_groups[0]["lr"] = self.rate(step)
         with seeded(int(self.key(1 + distributed.rank(), step)[0]), self.device), torch.enable_grad():
-            batch = self.batch(step)
-            # On torch 2.9, a weight that was cast in a pass without gradient stays in autocast's cache, and gets none.
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False):
-                loss = self.method.objective(batch)
-            loss.backward()
-        loss = distributed.average_gradients(self.optimizer.param_groups[0]["params"], loss)
+            loss, *gradients = self.find_gradients(self.batch(step))
+        assert loss is not None
+        for parameter, gradient in zip(self.trained, gradients, strict=True):
+            parameter.grad = gradient
+        loss = distributed.average_gradients(self.trained, loss)
         distributed.copy_from_leader(self.method.buffers())
         norm = torch.nn.utils.clip_grad_norm_(self.clipped, self.recipe.clip or math.inf)
-        if not (loss + norm).isfinite():
-            raise InputError(
-                f"The loss or its gradient is not finite at step {step + 1}. The likely cause is a learning rate that "
-                f"is too high: try --set lr={self.recipe.lr / 10:g}. Checkpoints from before that step are kept."
-            )
         self.optimizer.step()
         self.method.after_step()
-        return loss.item()
+        return torch.stack([loss, norm])
+
+    def count_steps(self, taken: list[Tensor]) -> None:
+        """Wait for these steps, and add them to the progress. No step is saved before it has passed here."""
+        progress = self.progress
+        for loss, norm in torch.stack(taken).tolist():
+            if not math.isfinite(loss + norm):
+                raise InputError(
+                    f"The loss or its gradient is not finite at step {progress.step + 1}. The likely cause is a "
+                    f"learning rate that is too high: try --set lr={self.recipe.lr / 10:g}. "
+                    "Checkpoints from before that step are kept."
+                )
+            progress.loss_sum += loss
+            progress.loss_count += 1
+            progress.step += 1
 
     def validate(self) -> tuple[float, float]:
         assert self.validation and self.validation_tasks
@@ -156,13 +181,15 @@ class Trainer:
         distributed.require_same("images or settings", (self.model.training, progress))
         distributed.copy_from_leader(self.method.state_dict().values())  # other hardware may round a start otherwise
         self.method.train()
+        self.pixels.keep_on(self.device)
         if progress.step == 0 and not replacing:
             self.save(folder / LAST)
         try:
             self.open_curves(folder / REPLACEMENT if replacing else folder)
             if replacing and self.total == 0:
                 self.save_last(folder)
-            with bar(f"Training {folder}", self.total, progress.step) as advance:
+            long_run = self.total - progress.step >= FEWEST_STEPS_TO_TIME_CONVOLUTIONS
+            with bar(f"Training {folder}", self.total, progress.step) as advance, timed_convolutions(long_run):
                 while progress.validating or progress.step < self.total:
                     if progress.validating:
                         self.end_validation(folder, *self.validate())
@@ -181,18 +208,22 @@ class Trainer:
     def run_steps(self, folder: Path, advance: Callable[..., None]) -> None:
         """To the end of the epoch, or of the step during which any process is told to stop. Then all is saved."""
         progress, saved = self.progress, time.monotonic()
+        taken: list[Tensor] = []  # steps that a GPU may not have finished
         with interrupts.postponed() as signals:
-            while True:
-                progress.loss_sum += self.take_step(progress.step)
-                progress.loss_count += 1
-                progress.step += 1
-                loss = progress.loss_sum / progress.loss_count
-                advance(status=f"loss {loss:.3f}")
-                epoch_ends = progress.step % self.epoch_steps == 0 or progress.step == self.total
-                if epoch_ends or progress.step % STEPS_BETWEEN_POINTS == 0:
-                    self.plot(loss=loss, lr=self.rate(progress.step - 1))
-                    progress.last_loss, progress.loss_sum, progress.loss_count = loss, 0.0, 0
+            for step in itertools.count(progress.step + 1):
+                taken.append(self.take_step(step - 1))
                 stops = [number for numbers in distributed.gather(signals[:1]) for number in numbers]
+                epoch_ends = step % self.epoch_steps == 0 or step == self.total
+                plots = epoch_ends or step % STEPS_BETWEEN_POINTS == 0
+                if not (plots or stops or self.device.type == "cpu"):
+                    continue
+                self.count_steps(taken)
+                loss = progress.loss_sum / progress.loss_count
+                advance(len(taken), status=f"loss {loss:.3f}")
+                taken.clear()
+                if plots:
+                    self.plot(loss=loss, lr=self.rate(step - 1))
+                    progress.last_loss, progress.loss_sum, progress.loss_count = loss, 0.0, 0
                 if epoch_ends or stops:
                     break
                 if time.monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
@@ -252,6 +283,9 @@ class Trainer:
         stored = self.optimizer.state_dict()
         for key, tensor in tensor_file.section(tensors, OPTIMIZER).items():
             index, name = key.split(".")
+            parameter = self.trained[int(index)]
+            if tensor.shape == parameter.shape:  # a fused optimiser needs the parameter's own layout
+                tensor = torch.empty_like(parameter).copy_(tensor)
             stored["state"].setdefault(int(index), {})[name] = tensor
         self.optimizer.load_state_dict(stored)
 

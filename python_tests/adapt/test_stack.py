@@ -1,21 +1,23 @@
-import contextlib
 import copy
 from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 import fsl_fast
 from fsl_fast import InputError, adapt, backbones
-from fsl_fast.adapt import finetune, memory
+from fsl_fast.adapt import finetune, lane, memory
 from fsl_fast.adapt.chance import DropoutNoise, StackedDropBlock, StackedDropout
 from fsl_fast.adapt.stack import can_stack
 from fsl_fast.backbones.layers import DropBlock
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def groups_of_three(monkeypatch):
+    monkeypatch.setenv("FSL_FAST_GROUP", "3")
 
 
 def make_backbone(name, **options):
@@ -54,7 +56,7 @@ def states(networks):
 def test_each_episode_of_a_group_equals_its_run_alone(name, size, options, stacks):
     backbone, support_sets = make_backbone(name, **options), make_support_sets(2, size)
     adapter = adapt.create("finetune", epochs=1, lr=0.001)
-    with mock.patch.object(adapter, "fit", wraps=adapter.fit) as fit:
+    with mock.patch.object(finetune, "train_side_by_side", wraps=finetune.train_side_by_side) as fit:
         together = states(adapter.each(backbone, support_sets))
     assert fit.call_count == (1 if stacks else 2)
     assert_close(together, states(adapter(backbone, support_set) for support_set in support_sets), rtol=1e-9, atol=1e-9)
@@ -97,63 +99,39 @@ def test_stacked_dropout_keeps_the_mean_and_draws_afresh():
     layer, passes = StackedDropout(torch.nn.Dropout(0.25), noise_source), []
     for _ in range(2):
         noise_source.redraw(4)
+        noise_source.rewind()
         passes += layer(ones).chunk(2, 1)
     passes = torch.stack(passes)
     assert_close(passes.unique(), torch.tensor([0, 4 / 3]))
     assert abs(passes.mean() - 1) < 0.02 and len(passes.unique(dim=0)) == 4
 
 
-class Recording(TorchDispatchMode):
-    """A CUDA graph, as far as Python can tell: it changes nothing while it records, and replays without Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.overwritten = [], []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        assert not {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded} & set(operator.tags), operator
-        for tensor in tree_leaves(args):  # every input, since batch norm's schema hides that it writes to some
-            if isinstance(tensor, torch.Tensor) and 0 not in tensor.stride():
-                self.overwritten.append((tensor, tensor.clone()))
-        result = operator(*args, **kwargs)
-        if operator.namespace != "profiler":
-            self.calls.append((operator, args, kwargs, result))
-        return result
-
-    def __exit__(self, *details):
-        super().__exit__(*details)
-        for tensor, before in reversed(self.overwritten):
-            tensor.data.copy_(before)
-
-    @torch.no_grad()
-    def replay(self):
-        made = {}
-
-        def current(x):
-            return made.get(id(x), x) if isinstance(x, torch.Tensor) else x
-
-        for operator, args, kwargs, recorded in self.calls:
-            args, kwargs = tree_map(current, (args, kwargs))
-            made |= zip(map(id, tree_leaves(recorded)), tree_leaves(operator(*args, **kwargs)), strict=True)
+def test_a_lane_keeps_nothing_of_the_episodes_before():
+    backbone, support_sets = make_backbone("resnet12", dropout=0.3), make_support_sets(4, 16)
+    adapter = adapt.create("finetune", epochs=1, lr=0.001)
+    last = states(adapter.each(backbone, support_sets))[-1]
+    assert_close(last, adapter(backbone, support_sets[-1]).state_dict(), rtol=1e-9, atol=1e-9)
 
 
-def test_replayed_steps_equal_eager_steps(monkeypatch):
-    backbone, support_sets = make_backbone("conv64f", dropout=0.2), make_support_sets(2, 16)
-    backbone.stages[0].append(DropBlock(0.3))
-    backbone.stages[0][-1].steps += DropBlock.RAMP // 2
-    adapter = adapt.create("finetune", epochs=5)
-    graphs = []
-    for name in "Stream", "current_stream":
-        monkeypatch.setattr(torch.cuda, name, mock.Mock())
-    for name in "device", "stream":
-        monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graphs.append(Recording()) or graphs[-1])
-    monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: graph)
+def test_a_group_that_runs_out_of_memory_is_halved_and_gives_the_same(monkeypatch):
+    backbone, support_sets = make_backbone("conv64f", dropout=0.2), make_support_sets(4, 16)
+    adapter, sizes = adapt.create("finetune", epochs=2), []
+    wanted = states(adapter.each(backbone, support_sets))
 
-    replayed, eager = (adapter.fit(backbone, support_sets, captured) for captured in (True, False))
-    assert len(graphs) == 2
-    assert_close([replayed[0].state_dict(), *replayed[1:]], [eager[0].state_dict(), *eager[1:]], rtol=1e-9, atol=1e-9)
+    def train(lanes, starts, batch):
+        sizes.append(len(starts))
+        lane.train_side_by_side(lanes, starts, batch)
+        if len(starts) > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(finetune, "train_side_by_side", train)
+    monkeypatch.setenv("FSL_FAST_GROUP", "4")
+    room = 3
+    assert_close(states(adapter.each(backbone, support_sets)), wanted, rtol=1e-9, atol=1e-9)
+    assert sizes == [4, 2, 2]
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        next(adapter.each(backbone, support_sets))
 
 
 def test_the_group_follows_the_free_memory(monkeypatch):
@@ -163,11 +141,12 @@ def test_the_group_follows_the_free_memory(monkeypatch):
     assert 2 * first_maps + pixels < each < memory.episode_bytes(backbone, 32, 8, 100)
     assert [memory.fitting(room * each, each) for room in (0, 11, 1000)] == [1, 6, memory.MOST_AT_ONCE]
 
-    adapter = adapt.create("finetune")
-    assert adapter.at_once(backbone, 32, 100) == 1
+    (like,) = make_support_sets(1, 32)
+    monkeypatch.delenv("FSL_FAST_GROUP")
+    assert memory.group_size(backbone, like, 4) == 1
     monkeypatch.setenv("FSL_FAST_GROUP", "0")
     with pytest.raises(InputError, match="FSL_FAST_GROUP must be a whole number, 1 or more"):
-        adapter.at_once(backbone, 32, 100)
+        memory.group_size(backbone, like, 4)
 
 
 def test_eval_stores_each_episode_of_a_group_and_continues_within_one(small_run, stripes, tmp_path, monkeypatch):
@@ -175,21 +154,22 @@ def test_eval_stores_each_episode_of_a_group_and_continues_within_one(small_run,
         options = {"adapter": "finetune:epochs=1", "views": "S,SH", "head": "tuned", "way": 3, "shot": 2, "query": 4}
         return fsl_fast.evaluate(small_run, stripes / "test", episodes=6, device="cpu", out=out, **options)
 
+    monkeypatch.delenv("FSL_FAST_GROUP")
     alone = evaluate(None)
     monkeypatch.setenv("FSL_FAST_GROUP", "3")
     groups, copies = [], iter(range(100))
 
-    class Interrupted(finetune.Stack):
-        def __init__(self, backbone, seeds):
-            groups.append(len(seeds))
-            super().__init__(backbone, seeds)
+    class Interrupted(lane.Stack):
+        def restart(self, backbone, seeds):
+            groups.append(len(set(seeds)))
+            super().restart(backbone, seeds)
 
         def copy_into(self, backbone, episode):
             if next(copies) == 2:
                 raise KeyboardInterrupt
             return super().copy_into(backbone, episode)
 
-    monkeypatch.setattr(finetune, "Stack", Interrupted)
+    monkeypatch.setattr(lane, "Stack", Interrupted)
     with pytest.raises(KeyboardInterrupt):
         evaluate(tmp_path)
     assert evaluate(tmp_path)[0]["per_episode"] == alone[0]["per_episode"]

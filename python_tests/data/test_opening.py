@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from fsl_fast.common.errors import InputError
-from fsl_fast.data import open_images, open_source, scanning, threads
+from fsl_fast.data import open_images, open_source, scanning, workers
 from python_tests.data.samples import noise, tree, write
 
 
@@ -242,8 +242,8 @@ def test_a_locked_or_unwritable_cache_stops_nothing(pets, clean, private_cache, 
 
 
 def test_a_bar_appears_only_when_work_is_slow(pets, capsys, monkeypatch):
-    monkeypatch.setattr(threads.torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(workers.torch, "get_num_threads", lambda: 3)
     for quiet_seconds, shown in (1e9, False), (-1, True):
-        monkeypatch.setattr(threads, "QUIET_SECONDS", quiet_seconds)
-        assert list(threads.in_threads(str, range(100), "Counting")) == [str(n) for n in range(100)]
+        monkeypatch.setattr(workers, "QUIET_SECONDS", quiet_seconds)
+        assert list(workers.in_threads(str, range(100), "Counting")) == [str(n) for n in range(100)]
         assert ("100/100" in capsys.readouterr().err) == shown

@@ -25,13 +25,13 @@ def evaluate(small_run, stripes):
 @pytest.fixture
 def embedded(monkeypatch):
     """The index of every image that is loaded to be embedded."""
-    indices, load = [], embedding.load_pixels
+    indices, load = [], embedding.read_pixels
 
     def watched(images, some, preprocessing):
-        indices.extend(some.tolist())
+        indices.extend(some)
         return load(images, some, preprocessing)
 
-    monkeypatch.setattr(embedding, "load_pixels", watched)
+    monkeypatch.setattr(embedding, "read_pixels", watched)
     return indices
 
 

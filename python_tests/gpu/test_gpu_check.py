@@ -16,7 +16,7 @@ def test_each_op_does_the_work_of_its_rivals():
 
 
 @pytest.mark.parametrize(
-    "stage", [pytest.param(name, marks=pytest.mark.full) for name in ("fine-tuning", "training", "compiled")]
+    "stage", [pytest.param(name, marks=pytest.mark.full) for name in ("training", "fine-tuning", "embedding", "compiled")]
 )
 def test_other_timings(stage):
     with ops.backend("auto"):
@@ -27,8 +27,9 @@ def test_other_timings(stage):
     ("wrong", "ending", "status"),
     [("false", "", "ok"), ("true", "", "failed"), ("false", "exit 3", "failed"), ("false", "sleep 60", "out of time")],
 )
-def test_a_stage_keeps_its_rows_however_it_ends(wrong, ending, status):
-    stage = gpu_check.run_stage(["sh", "-c", f"""echo '{{"case": "a", "wrong": {wrong}}}'; echo note; {ending}"""], 2)
+def test_a_stage_keeps_its_rows_however_it_ends(wrong, ending, status, tmp_path):
+    command = ["sh", "-c", f"""echo '{{"case": "a", "wrong": {wrong}}}'; echo note; {ending}"""]
+    stage = gpu_check.run_stage(command, 2, str(tmp_path))
     assert (stage["status"], stage["log"]) == (status, ["note"])
     assert stage["rows"] == [{"case": "a", "wrong": wrong == "true"}]
 

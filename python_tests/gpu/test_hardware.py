@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import fsl_fast
-from fsl_fast import adapt, backbones, ops
+from fsl_fast import ops
 from fsl_fast.ops.gpu.launching import LAUNCHERS
 from python_tests.ops.calls import layer, train_layer
 from python_tests.ops.cases import ROWS, make_episodes, with_gradients
@@ -69,15 +69,3 @@ def test_kernels_run_on_a_gpu_that_is_not_the_current_one():
     assert torch.cuda.current_device() == 0
     with ops.backend("reference"):
         assert_same(found, with_gradients(scores, inputs, upstream))
-
-
-def test_captured_fine_tuning_of_a_group_equals_each_episode_alone():
-    backbone = backbones.create("conv64f", dropout=0.2).to("cuda", torch.float64)
-    labels = torch.tensor([0, 1, 2, 1, 0], device="cuda")
-    images = torch.randn(2, 5, 3, 16, 16, dtype=torch.float64, device="cuda")
-    support_sets = [adapt.SupportSet(support, labels, 3, seed) for seed, support in enumerate(images)]
-    adapter = adapt.create("finetune", epochs=5, lr=0.001)
-    with ops.backend("auto"):
-        _, weights, _ = adapter.fit(backbone, support_sets, captured=True)
-        alone = [adapter.fit(backbone, [support_set], captured=False)[1] for support_set in support_sets]
-    assert_close(weights, torch.cat(alone), rtol=1e-7, atol=1e-7)

@@ -104,7 +104,7 @@ def count_work(folder):
         setattr(module, name, counted)
 
     embedding.batch_size = lambda size, device: 4
-    counting(embedding, "load_pixels", lambda images, some, preprocessing: len(some))
+    counting(embedding, "read_pixels", lambda images, some, preprocessing: len(some))
     counting(scoring, "make_views", lambda *_: 1)
 
 
@@ -121,7 +121,7 @@ def test_eval_gives_the_same_episodes_as_one_process(size, own_caches, small_run
     assert predictions(tmp_path / "shared") == predictions(tmp_path / "alone")
     assert read_rows(tmp_path / "shared") == read_rows(tmp_path / "alone")
     assert "±" in first and not any("±" in output for output in others)
-    for work in "load_pixels", "make_views":
+    for work in "read_pixels", "make_views":
         shares = [(tmp_path / f"{work}-{rank}").stat().st_size for rank in range(size)]
         assert min(shares) > 0 and sum(shares) == (tmp_path / f"{work}-None").stat().st_size
     if not own_caches:  # no record is stored twice

@@ -1,0 +1,112 @@
+"""A lane fine-tunes one stack of episodes after another in the same tensors, so that a GPU can replay its step."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fsl_fast.adapt.base import Classified, SupportSet
+from fsl_fast.adapt.stack import Stack
+from fsl_fast.backbones import Backbone
+from fsl_fast.common.transfers import to_device
+from fsl_fast.ops.gpu.replay import CudaGraphStep
+
+DAMPENING = 0.9
+
+
+@dataclass(frozen=True)
+class Start:
+    """An episode, with all that is drawn for it."""
+
+    support_set: SupportSet
+    weight: Tensor
+    bias: Tensor
+    order: Tensor  # [epochs,S], on the CPU
+    dropout_seed: int
+
+
+class Lane:
+    def __init__(
+        self, backbone: Backbone, like: Start, count: int, rates: tuple[float, float], captured: bool = False
+    ) -> None:
+        """For `count` episodes of the shape of `like`. `rates` are the backbone's and the classifier's."""
+        self.backbone, self.count = backbone, count
+        self.stack = Stack(backbone, [0] * count)
+        self.mixed = like.support_set.precision == "bfloat16" and backbone.device.type == "cuda"
+        self.episodes = torch.arange(count, device=backbone.device)
+        self.support, self.labels, self.weight, self.bias = (
+            tensor.new_empty(count, *tensor.shape) for tensor in _tensors_of(like)
+        )
+        classifier = [self.weight.requires_grad_(), self.bias.requires_grad_()]
+        self.velocities = [torch.zeros_like(parameter) for parameter in classifier]
+        self.optimizer = torch.optim.SGD(self.stack.parameters(), lr=rates[0])
+        self.optimizer.add_param_group({"params": classifier, "lr": rates[1], "momentum": 0.9, "weight_decay": 0.001})
+        for parameter, velocity in zip(classifier, self.velocities, strict=True):
+            self.optimizer.state[parameter]["momentum_buffer"] = velocity
+        self.graph = CudaGraphStep(self._step, self._state, backbone.device) if captured else None
+
+    def train(self, starts: Sequence[Start], batch: int) -> Iterator[None]:
+        """Takes a step for each item that is asked for, so that several lanes can take turns."""
+        self._restart(starts)
+        orders = to_device(torch.stack([start.order for start in starts], 2), self.backbone.device)
+        minibatches = (chosen for order in orders for chosen in order.split(batch))
+        if self.graph:
+            self.graph.stream.wait_stream(torch.cuda.current_stream(self.backbone.device))
+        for number, chosen in enumerate(minibatches):
+            with self._own_stream(), torch.enable_grad():
+                self.stack.noise_source.redraw(len(chosen))
+                (self.graph or self._step)(chosen, number == 0)
+            yield
+        if self.graph:
+            torch.cuda.current_stream(self.backbone.device).wait_stream(self.graph.stream)
+
+    def adapted(self, episode: int) -> Backbone:
+        body = self.stack.copy_into(copy.deepcopy(self.backbone), episode)
+        return Classified(body, self.weight[episode], self.bias[episode]).eval()
+
+    @torch.no_grad()
+    def _restart(self, starts: Sequence[Start]) -> None:
+        self.stack.restart(self.backbone, [start.dropout_seed for start in starts])
+        for episode, start in enumerate(starts):
+            for own, given in zip((self.support, self.labels, self.weight, self.bias), _tensors_of(start), strict=True):
+                own[episode] = given
+        for velocity in self.velocities:
+            velocity.zero_()
+
+    def _own_stream(self) -> AbstractContextManager[None]:
+        return torch.cuda.stream(self.graph.stream) if self.graph else nullcontext()
+
+    def _state(self) -> list[Tensor]:
+        return [*self.stack.parameters(), *self.stack.buffers(), self.weight, self.bias, *self.velocities]
+
+    def _step(self, chosen: Tensor, first: bool) -> tuple[()]:
+        """`chosen [B,G]` are places in each episode's support. The episodes' mean losses are added."""
+        with torch.autocast(self.weight.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False):
+            vectors = self.stack(self.support[self.episodes, chosen])
+        logits = torch.baddbmm(self.bias[:, None], vectors.to(self.weight.dtype), self.weight.mT)
+        loss = F.cross_entropy(logits.flatten(0, 1), self.labels[self.episodes, chosen].T.flatten(), reduction="sum")
+        self.optimizer.zero_grad()
+        (loss / len(chosen)).backward()
+        self.optimizer.param_groups[1]["dampening"] = 0 if first else DAMPENING  # as a new optimiser begins
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return ()
+
+
+def _tensors_of(start: Start) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return start.support_set.support, start.support_set.labels, start.weight, start.bias
+
+
+def train_side_by_side(lanes: Sequence[Lane], starts: Sequence[Start], batch: int) -> None:
+    """Fills the lanes in order. The last one in use repeats an episode, if there are too few to fill it."""
+    width = lanes[0].count
+    filled = [*starts, *[starts[-1]] * (-len(starts) % width)]
+    stacks = [filled[first : first + width] for first in range(0, len(filled), width)]
+    for _ in zip(*(lane.train(stack, batch) for lane, stack in zip(lanes, stacks, strict=False)), strict=True):
+        pass

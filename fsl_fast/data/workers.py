@@ -1,0 +1,139 @@
+"""One function over many images, in order, and a bounded way ahead of the caller."""
+
+from __future__ import annotations
+
+import mmap
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, closing
+from typing import Any, TypeVar
+
+import torch
+
+from fsl_fast.common.cores import limited
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.progress import bar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_WORKERS = 16
+MAX_CHUNK = 16
+CHUNKS_AHEAD = 3  # for each worker
+QUIET_SECONDS = 1.0
+# Pillow parses in Python, so threads stop gaining at about four. Processes take some tenths of a second to start.
+FEWEST_PROCESSES, FEWEST_ITEMS_FOR_PROCESSES = 4, 1500
+SLOT_BYTES = 2**24
+
+
+def in_threads(work: Callable[[T], R], items: Sequence[T], title: str | None = None) -> Iterator[R]:
+    """`work` of each item. With a title, a progress bar appears if that turns out to be slow."""
+    chunks = _chunks(items)
+
+    def work_on(number: int) -> list[R]:
+        return [work(item) for item in chunks[number]]
+
+    return _with_bar(_in_order(ThreadPoolExecutor(_workers()), work_on, len(chunks)), len(items), title)
+
+
+def in_processes(work: Callable[[T], R], items: Sequence[T], title: str | None = None) -> Iterator[R]:
+    """As `in_threads`, but in forked processes where they are faster. `work` must not call torch."""
+    may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if not may_fork or _workers() < FEWEST_PROCESSES or len(items) < FEWEST_ITEMS_FOR_PROCESSES:
+        return in_threads(work, items, title)
+    return _with_bar(_forked(work, _chunks(items)), len(items), title)
+
+
+def _workers() -> int:
+    return limited(min(torch.get_num_threads(), MAX_WORKERS))
+
+
+def _chunks(items: Sequence[T]) -> list[Sequence[T]]:
+    """Handing a thumbnail to a worker costs as much as hashing it, so items travel in chunks."""
+    step = max(1, min(MAX_CHUNK, len(items) // (4 * _workers())))
+    return [items[start : start + step] for start in range(0, len(items), step)]
+
+
+def _in_order(pool: Executor, work: Callable[[int], R], count: int) -> Generator[R, None, None]:
+    """`work` of each number under `count`. Few are begun beyond the one that the caller has."""
+    begun: deque[Future[R]] = deque()
+    ahead = CHUNKS_AHEAD * _workers()
+    try:
+        for number in range(count):
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of a fork beside threads
+                begun.append(pool.submit(work, number))
+            if len(begun) == ahead:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _forked(work: Callable[[T], R], chunks: list[Sequence[T]]) -> Generator[list[R], None, None]:
+    """Results return through shared memory. A pipe is too slow for pixels, and /dev/shm is tiny in containers."""
+    slots = [mmap.mmap(-1, SLOT_BYTES) for _ in range(CHUNKS_AHEAD * _workers())]
+
+    def work_on(number: int) -> bytes:
+        """Only what its slot cannot hold."""
+        results = pickle.dumps([work(item) for item in chunks[number]], protocol=5)
+        if len(results) > SLOT_BYTES:
+            return results
+        slots[number % len(slots)][: len(results)] = results
+        return b""
+
+    pool = ProcessPoolExecutor(_workers(), multiprocessing.get_context("fork"), _start_process, (work_on,))
+    try:
+        with closing(_in_order(pool, _work_in_process, len(chunks))) as outcomes:
+            for number, results in enumerate(outcomes):
+                yield pickle.loads(results or slots[number % len(slots)])
+    except BrokenProcessPool as error:
+        raise InputError(
+            "A process that read images was killed, most likely for lack of memory. "
+            "Give the job more, or set OMP_NUM_THREADS=2 to read fewer at once."
+        ) from error
+
+
+_inherited_work: Any = None  # a closure cannot be pickled, but a forked process already has it
+
+
+def _start_process(work: Callable[[int], bytes]) -> None:
+    global _inherited_work
+    _inherited_work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """An orphan would hold the job's folder locked."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
+def _work_in_process(number: int) -> bytes:
+    return _inherited_work(number)
+
+
+def _with_bar(chunks: Generator[list[R], None, None], total: int, title: str | None) -> Iterator[R]:
+    began, done, advance = time.monotonic(), 0, None
+    with ExitStack() as stack:
+        for results in stack.enter_context(closing(chunks)):
+            done += len(results)
+            if advance:
+                advance(len(results))
+            elif title and time.monotonic() - began > QUIET_SECONDS:
+                advance = stack.enter_context(bar(title, total, done))
+            yield from results

@@ -1,0 +1,149 @@
+"""A training step as a CUDA graph: one launch in place of hundreds."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsl_fast.common.errors import out_of_memory
+from fsl_fast.common.progress import logger
+
+Outputs = Sequence[Tensor | None]
+Step = Callable[..., Outputs]
+
+# Of what a step changes. A replay runs the same kernels, so only the order of atomic sums differs.
+TOLERANCE = 0.05
+
+
+class CudaGraphStep:
+    """Calls `step(inputs, *options)`, from a graph for each shape of the inputs and each choice of options.
+
+    `inputs` is a tensor, or an object whose attributes hold tensors. The next call may overwrite the outputs. `step`
+    must do the same work every time, and keep all that it changes in the tensors that `state()` lists.
+
+    Each graph is checked against an eager step before it is used. After one that fails, all steps are eager.
+    """
+
+    def __init__(self, step: Step, state: Callable[[], Iterable[Tensor]], device: torch.device) -> None:
+        self.step, self.state, self.device = step, state, device
+        self.stream = torch.cuda.Stream(device)  # a graph keeps the cuBLAS workspace of its stream, so it stays there
+        self.first_inputs: dict[Hashable, Any] = {}
+        self.graphs: dict[Hashable, _Graph] = {}
+        self.failure = ""
+
+    def __call__(self, inputs: Any, *options: Hashable) -> Outputs:
+        key = *options, *(tensor.shape for tensor in _tensors_in(inputs))
+        with _on(self.stream):
+            if key in self.first_inputs:
+                self._add_graph(key, inputs, options)
+            elif key not in self.graphs and not self.failure:
+                # The first step is eager, since compiling and timing kernels cannot be captured.
+                self.first_inputs[key] = copy.deepcopy(inputs)
+            return self.graphs[key](inputs) if key in self.graphs else self.step(inputs, *options)
+
+    def _add_graph(self, key: Hashable, inputs: Any, options: tuple[Hashable, ...]) -> None:
+        """It is captured on the first inputs and checked on these, which shows any value that it has frozen."""
+        earlier = next(iter(self.graphs.values()), None)
+        try:
+            with self._undone():
+                wanted = self._outcome(lambda: self.step(inputs, *options))
+            graph = _Graph(self.step, self.first_inputs.pop(key), options, earlier)
+            with self._undone():
+                found = self._outcome(lambda: graph(inputs))
+        except Exception as error:  # a fault of the step itself comes again in the eager one
+            self.failure = "it needs more memory" if out_of_memory(error) else str(error).splitlines()[0]
+        else:
+            self.graphs[key] = graph
+            self.failure = "" if _agree(found, wanted) else "its results differ from an eager step's"
+        if self.failure:
+            self.graphs.clear()
+            self.first_inputs.clear()
+            logger.warning(f"Steps will run without a CUDA graph, which is slower: {self.failure}")
+
+    def _outcome(self, take_step: Callable[[], Outputs]) -> list[Tensor]:
+        """The step's outputs, and how it changed the state."""
+        before = [tensor.detach().clone() for tensor in self.state()]
+        outputs = [output.clone() for output in take_step() if output is not None]
+        changes = [now.detach().float() - then.float() for now, then in zip(self.state(), before, strict=True)]
+        return outputs + changes
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        kept = [(tensor.detach(), tensor.detach().clone()) for tensor in self.state()]
+        try:
+            with torch.random.fork_rng([self.device]):
+                yield
+        finally:
+            for tensor, before in kept:
+                tensor.copy_(before)
+
+
+class _Graph:
+    def __init__(self, step: Step, inputs: Any, options: tuple[Hashable, ...], earlier: _Graph | None) -> None:
+        """It shares the memory of an `earlier` graph, since the two never run at once."""
+        self.graph, self.inputs = torch.cuda.CUDAGraph(), _tensors_in(inputs)
+        pool, stream = earlier.graph.pool() if earlier else None, torch.cuda.current_stream()
+        # Other threads, such as NCCL's, go on calling CUDA meanwhile.
+        with torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"), _refusing_to_wait():
+            self.outputs = step(inputs, *options)
+
+    def __call__(self, inputs: Any) -> Outputs:
+        for captured, new in zip(self.inputs, _tensors_in(inputs), strict=True):
+            captured.copy_(new)
+        self.graph.replay()
+        return self.outputs
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [tensor for member in getattr(value, "__dict__", {}).values() for tensor in _tensors_in(member)]
+
+
+def _agree(found: list[Tensor], wanted: list[Tensor]) -> bool:
+    """A tensor that should be zero holds only rounding, so each is judged by at least the usual size."""
+    pairs = [(a.float().nan_to_num(0, 0, 0), b.float().nan_to_num(0, 0, 0)) for a, b in zip(found, wanted, strict=True)]
+    errors, sizes = torch.stack([(a - b).norm() for a, b in pairs]), torch.stack([b.norm() for _, b in pairs])
+    return bool((errors <= TOLERANCE * sizes.clamp(min=sizes.median())).all())
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """After the work that the current stream has queued, and before what it queues next."""
+    outer = torch.cuda.current_stream(stream.device)
+    if outer == stream:
+        yield
+        return
+    stream.wait_stream(outer)
+    with torch.cuda.stream(stream):
+        yield
+    outer.wait_stream(stream)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """torch then raises before CUDA sees a wait. A capture that CUDA itself ends leaves torch's generator unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def timed_convolutions(wanted: bool) -> Iterator[None]:
+    """cuDNN times its algorithms for each new shape, which takes seconds in all, and keeps the fastest."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = before or (wanted and not torch.are_deterministic_algorithms_enabled())
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
