@@ -28,13 +28,13 @@ ENOUGH_DISTANCES = 200  # over all the thinned supports of one size
 
 def class_weights(labels: Tensor) -> np.ndarray:
     """[n], summing to 1, under which each class that is present counts alike."""
-    weights = 1 / labels.bincount()[labels].double().cpu().numpy()
+    weights = 1 / labels.bincount()[labels].cpu().double().numpy()
     return weights / weights.sum()
 
 
 def centred_scores(scores: Tensor) -> tuple[Tensor, float]:
     """Each row less its mean, and the root mean square of that."""
-    centred = (scores - scores.mean(1, keepdim=True)).double().cpu()
+    centred = (scores - scores.mean(1, keepdim=True)).cpu().double()
     return centred, float(centred.square().mean().sqrt()) or 1.0
 
 
@@ -43,13 +43,13 @@ def fit_inverse_temperature(scores: Tensor, labels: Tensor) -> float:
 
     As in Platt's method, a label is not wholly trusted, so that a few scores, all right, give no certainty.
     """
-    centred, spread = centred_scores(scores)
+    (centred, spread), labels = centred_scores(scores), labels.cpu()
     weights, ways = class_weights(labels), scores.shape[1]
     doubt = DOUBT / (1 / (weights**2).sum() + 2 * DOUBT) * ways / (ways - 1)
 
     def loss(log_factor: float) -> float:
         logits = centred * (math.exp(log_factor) / spread)
-        return weights @ F.cross_entropy(logits, labels.cpu(), reduction="none", label_smoothing=doubt).numpy()
+        return weights @ F.cross_entropy(logits, labels, reduction="none", label_smoothing=doubt).numpy()
 
     best = optimize.minimize_scalar(loss, bounds=(math.log(FLATTEST), math.log(SHARPEST)), method="bounded")
     return math.exp(best.x) / spread
@@ -58,7 +58,7 @@ def fit_inverse_temperature(scores: Tensor, labels: Tensor) -> float:
 def guess_inverse_temperature(scores: Tensor, labels: Tensor, wanted_lead: float) -> float:
     """The factor under which the very images that were fitted lead the other classes by `wanted_lead`, in logits."""
     ways = scores.shape[1]
-    lead = float((scores.gather(1, labels[:, None]) - scores).double().mean()) * ways / (ways - 1)
+    lead = float((scores.gather(1, labels[:, None]) - scores).cpu().double().mean()) * ways / (ways - 1)
     return wanted_lead / lead if lead > 0 else 1.0
 
 
@@ -95,6 +95,7 @@ def fit_novelty_thresholds(between: Tensor, labels: Tensor, seed: int) -> list[f
     The more images a class has, the nearer the nearest is. So each size of class gets its limit from supports that are
     thinned to that size, and from the classes there that have at least half as many.
     """
+    between, labels = between.cpu(), labels.cpu()  # each step below would wait for a GPU
     counts, by_size = labels.bincount(), {}
     # An image that is held out of a pair faces one of its class, as a new image does in a class of one.
     fewest = min(2, int(counts.max()))

@@ -30,13 +30,10 @@ def chances_of_wrong_labels(scores: Tensor, labels: Tensor) -> np.ndarray:
     Where the head often errs, it takes more to doubt a label than that the head disagrees with it. The calibration's
     temperature would not do here, since the wrong labels themselves have flattened it.
     """
-    centred, spread = centred_scores(scores)
+    (centred, spread), labels = centred_scores(scores), labels.cpu()
     grid = np.geomspace(FLATTEST, SHARPEST, GRID_POINTS) / spread
     own = torch.stack(
-        [
-            (inverse_temperature * centred).softmax(1).gather(1, labels.cpu()[:, None])[:, 0]
-            for inverse_temperature in grid
-        ]
+        [(inverse_temperature * centred).softmax(1).gather(1, labels[:, None])[:, 0] for inverse_temperature in grid]
     )
     if_right, if_wrong = (1 - WRONG_LABELS) * own, WRONG_LABELS * (1 - own) / (scores.shape[1] - 1)
     posterior = (if_right + if_wrong).log().sum(1).softmax(0)

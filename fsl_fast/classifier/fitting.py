@@ -22,6 +22,7 @@ from fsl_fast.classifier.near_copies import SPECTRUM, WithSpectrum, class_sizes,
 from fsl_fast.classifier.size_offsets import size_offsets
 from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.progress import bar, logger
+from fsl_fast.common.transfers import to_device
 from fsl_fast.data import ImageSet, load_pixels, make_views, normalise
 from fsl_fast.data.names import refuse_near_names
 from fsl_fast.features.embedding import Needs, embed, filled_banks
@@ -37,8 +38,11 @@ class Decision(nn.Module):
         super().__init__()
         self.head, self.fitted, self.calibration = classifier.model.head, classifier.fitted, classifier.calibration
         self.known = vectors_of(self.head, classifier.support.features)
-        self.offsets = self.known.new_tensor(self.calibration.offsets)
-        self.novelty_thresholds = self.known.new_tensor(self.calibration.novelty_thresholds)[classifier.support.labels]
+        self.offsets = self.beside_known(self.calibration.offsets)
+        self.novelty_thresholds = self.beside_known(self.calibration.novelty_thresholds)[classifier.support.labels]
+
+    def beside_known(self, values: list[float]) -> Tensor:
+        return to_device(torch.tensor(values, dtype=self.known.dtype), self.known.device)
 
     def forward(self, features: Features) -> tuple[Tensor, Tensor]:
         return self.weigh(self.head.score(self.fitted, features[: len(self.head.needs)]), features)

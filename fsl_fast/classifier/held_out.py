@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fsl_fast.classifier.file import Examples
 from fsl_fast.classifier.near_copies import class_sizes
+from fsl_fast.common.transfers import to_device
 from fsl_fast.heads.base import Features, Head
 from fsl_fast.ops import Episodes
 
@@ -31,17 +32,17 @@ def stratified_folds(labels: Tensor, folds: int) -> list[Tensor]:
 
 
 def all_but(rows: Tensor, count: int) -> Tensor:
-    every = torch.arange(count, device=rows.device)
-    return every[~torch.isin(every, rows)]
+    """[E,count-n]: the numbers below `count` that each of `rows [E,n]` lacks. A mask would wait for a GPU."""
+    taken = rows.new_zeros(len(rows), count).scatter_(1, rows, 1)
+    return taken.argsort(dim=1, stable=True)[:, : count - rows.shape[1]]
 
 
 def thinned(labels: Tensor, most: int, draws: int, seed: int) -> Tensor:
     """[draws,n]: the rows of random supports that have at most `most` of each class."""
     generator = torch.Generator().manual_seed(seed)
-    members = torch.arange(len(labels), device=labels.device).split(class_sizes(labels))
-    return torch.cat(
-        [rows[torch.rand(draws, len(rows), generator=generator).argsort(1)[:, :most]] for rows in members], 1
-    )
+    members = torch.arange(len(labels)).split(class_sizes(labels))
+    chosen = [rows[torch.rand(draws, len(rows), generator=generator).argsort(1)[:, :most]] for rows in members]
+    return to_device(torch.cat(chosen, 1), labels.device)
 
 
 def score_supports(head: Head, examples: Examples, support: Tensor, query: Tensor, seed: int) -> Tensor:
@@ -60,7 +61,7 @@ def score_folds(head: Head, examples: Examples, folds: Sequence[Tensor], seed: i
     scores = []
     for size in dict.fromkeys(map(len, folds)):
         query = torch.stack([fold for fold in folds if len(fold) == size])
-        support = torch.stack([all_but(fold, len(examples.labels)) for fold in query])
+        support = all_but(query, len(examples.labels))
         scores.append(score_supports(head, examples, support, query, seed).flatten(0, 1))
     return torch.cat(scores)
 

@@ -16,7 +16,8 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from fsl_fast.backbones import Backbone, Feature
-from fsl_fast.heads.base import Features
+from fsl_fast.common.transfers import to_device
+from fsl_fast.heads.base import Features, widened
 from fsl_fast.heads.mix_ridge import standardise
 
 SIDE = 64  # pixels
@@ -51,11 +52,11 @@ def spectrum(images: Tensor) -> Tensor:
 
 def _kept_frequencies(device: torch.device) -> tuple[Tensor, Tensor]:
     """Down and across, [D] each. They fill half of a ring, which the other half repeats."""
-    frequencies = torch.fft.fftfreq(SIDE, 1 / SIDE, device=device).round().long()
+    frequencies = torch.fft.fftfreq(SIDE, 1 / SIDE).round().long()
     down, across = torch.meshgrid(frequencies, frequencies, indexing="ij")
     squares = down.square() + across.square()
     kept = (squares >= LOWEST_FREQUENCY**2) & (squares <= HIGHEST_FREQUENCY**2) & (across >= 0)
-    return down[kept], across[kept]
+    return to_device(down[kept], device), to_device(across[kept], device)
 
 
 def _turned(spectra: Tensor) -> Iterator[Tensor]:
@@ -133,7 +134,7 @@ def _same_pixels(spectra: Tensor, members: Tensor) -> Tensor:
 
 
 def _same_features(features: Features) -> Tensor:
-    units = [standardise(x.flatten(1).double()) for x in features]
+    units = [standardise(widened(x.flatten(1))) for x in features]
     each = torch.stack([(1 - x @ x.T).clamp(min=0) for x in units])
     distances = (each / each.mean((1, 2), keepdim=True).clamp(min=1e-12)).sum(0)
     usual = -_usual(-distances)

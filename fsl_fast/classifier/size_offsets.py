@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fsl_fast.classifier.file import Examples
 from fsl_fast.classifier.held_out import THINNINGS, HeldOut, score_supports, thinned
+from fsl_fast.common.transfers import to_device
 from fsl_fast.heads.base import Head
 
 OWN_IN_RESERVE = 1e-3
@@ -56,9 +57,11 @@ def _by_mean_gain(gains: Tensor, own: Tensor, weights: Tensor, advantages: Tenso
 
 def _slopes(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Least squares through the origin, down the rows: from all of them, and from all but each."""
-    products, squares = (weights * x * y).double(), (weights * x * x).double()
+    # Taking one row from a sum cancels in float32, and not every GPU has float64.
+    products, squares = (weights * x * y).cpu().double(), (weights * x * x).cpu().double()
     whole = products.sum(0) / squares.sum(0).clamp(min=1e-12)
-    return whole.float(), ((products.sum(0) - products) / (squares.sum(0) - squares).clamp(min=1e-12)).float()
+    without = (products.sum(0) - products) / (squares.sum(0) - squares).clamp(min=1e-12)
+    return to_device(whole.float(), x.device), to_device(without.float(), x.device)
 
 
 def _by_spread(

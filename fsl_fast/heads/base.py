@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast.backbones import VECTOR, Feature
+from fsl_fast.common.devices import solver_dtype
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.parts import Part
 from fsl_fast.ops import Episodes
@@ -98,6 +100,11 @@ def unit(x: Tensor) -> Tensor:
     return F.normalize(x, dim=-1)
 
 
+def widened(x: Tensor) -> Tensor:
+    """In float64 where the device is good at that, for a computation that float32 still serves where it is not."""
+    return x.to(solver_dtype(x.device))
+
+
 def squared_distances(x: Tensor, y: Tensor) -> Tensor:
     """[...,m,D] and [...,n,D] -> [...,m,n], by one product, which cancels far from the origin."""
     return (x.square().sum(-1, keepdim=True) - 2 * x @ y.mT + y.square().sum(-1).unsqueeze(-2)).clamp(min=0)
@@ -121,15 +128,33 @@ def class_means(support: Tensor, labels: Tensor, ways: int) -> Tensor:
     return members @ support / members.sum(-1, keepdim=True)
 
 
-def compact(bank: Features, episodes: Episodes) -> tuple[list[Tensor], Episodes]:
-    """A copy of just the rows that the episodes use, and the episodes numbered to match."""
+def with_rows(episodes: Episodes, support: Tensor, query: Tensor, bank_rows: int) -> Episodes:
+    """The same labels on other rows, which must lie below `bank_rows`. The constructor would wait for a GPU."""
+    other = copy.copy(episodes)
+    other.support, other.query, other.largest_row = support.contiguous(), query.contiguous(), bank_rows - 1
+    return other
+
+
+def rows_to_compute(x: Tensor, episodes: Episodes) -> tuple[Tensor, Episodes]:
+    """Distinct rows of `x`, among them all that the episodes use, and the episodes as places among those.
+
+    The host must wait to learn how many are in use. So a GPU takes them all, if the episodes could be using them all.
+    """
+    if not x.is_cpu and len(x) <= episodes.support.numel() + episodes.query.numel():
+        return torch.arange(len(x), device=x.device), episodes
     rows, support, query = rows_in_use(episodes.support, episodes.query)
-    return [x[rows] for x in bank], Episodes(support, episodes.labels, query, episodes.ways, episodes.seeds)
+    return rows, with_rows(episodes, support, query, len(rows))
+
+
+def compact(bank: Features, episodes: Episodes) -> tuple[list[Tensor], Episodes]:
+    """A copy of the rows that the episodes use, and the episodes numbered to match."""
+    rows, episodes = rows_to_compute(bank[0], episodes)
+    return [x[rows] for x in bank], episodes
 
 
 def on_rows_in_use(function: Callable[[Tensor], Tensor], x: Tensor, episodes: Episodes, at_once: int) -> Tensor:
-    """`function` of the rows of `x` that the episodes use, and zeros for the rest. `x` may be larger than memory."""
-    rows = rows_in_use(episodes.support, episodes.query)[0]
+    """`function` of the rows of `x` that the episodes use; the rest may be zeros. `x` may be larger than memory."""
+    rows = rows_to_compute(x, episodes)[0]
     found = torch.cat([function(x[some]) for some in rows.split(at_once)])
     return found.new_zeros(len(x), found.shape[1]).index_copy(0, rows, found)
 

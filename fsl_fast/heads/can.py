@@ -10,6 +10,8 @@ from fsl_fast.backbones import MAP
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.options import Count
 from fsl_fast.heads.base import Features, Fitted, Head, Shapes, class_means, wrong_size
+from fsl_fast.ops import Episodes
+from fsl_fast.ops.episodes import in_chunks
 
 SCALE = 7
 TEMPERATURE = 0.025
@@ -58,6 +60,18 @@ class CAN(Head):
 
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
         return self.logits(fitted["prototypes"][None], queries[0].flatten(1, 2)[None])[0]
+
+    def forward(self, bank: Features, episodes: Episodes) -> Tensor:
+        (maps,) = bank
+        if maps.is_cpu:  # where an episode at a time stays in the cache
+            return self.inductive(bank, episodes)
+        episodes = episodes.over(maps, "maps", "M,H,W,C")
+
+        def score(part: slice) -> Tensor:
+            prototypes = class_maps(maps[episodes.support[part]], episodes.labels[part], episodes.ways)
+            return self.logits(prototypes, maps[episodes.query[part]].flatten(2, 3))
+
+        return in_chunks(score, episodes.support, episodes.query, (self.side**2 + episodes.ways) * maps.shape[3])
 
 
 def class_maps(support: Tensor, labels: Tensor, ways: int) -> Tensor:

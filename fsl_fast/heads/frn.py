@@ -7,7 +7,9 @@ from torch import Tensor
 
 from fsl_fast.backbones import MAP
 from fsl_fast.common.options import Positive
-from fsl_fast.heads.base import Features, Fitted, Head, unit
+from fsl_fast.heads.base import Features, Fitted, Head, unit, widened
+from fsl_fast.ops import Episodes
+from fsl_fast.ops.episodes import gather, in_chunks, membership
 
 
 class FRN(Head):
@@ -43,3 +45,27 @@ class FRN(Head):
         descriptors = unit(queries[0].flatten(1, 2))
         rebuilt = [(descriptors @ fitted[f"class{label}"].T).square().sum(2) for label in range(len(fitted))]
         return (torch.stack(rebuilt, 2) - descriptors.square().sum(2, keepdim=True)).mean(1)
+
+    def forward(self, bank: Features, episodes: Episodes) -> Tensor:
+        # An eigendecomposition is the less work, but a GPU would make the host wait for each one.
+        return self.inductive(bank, episodes) if bank[0].is_cpu else self.by_inverses(bank[0], episodes)
+
+    def by_inverses(self, maps: Tensor, episodes: Episodes) -> Tensor:
+        """Of q, ridge regression on a class's descriptors S leaves (S^T S / ridge + I)^-1 q."""
+        episodes = episodes.over(maps, "maps", "M,H,W,C")
+        descriptors, ways = maps.flatten(1, 2), episodes.ways
+        positions, channels = descriptors.shape[1:]
+
+        def score(part: slice) -> Tensor:
+            known, unknown = (unit(gather(descriptors, rows[part])) for rows in (episodes.support, episodes.query))
+            known, errors = widened(known), []
+            identity = torch.eye(channels, dtype=known.dtype, device=known.device)
+            for members in membership(episodes.labels[part], ways).to(known.dtype).unbind(1):
+                ridge = self.penalty * positions / channels * members.sum(1, keepdim=True)
+                scatter = (known * (members / ridge)[..., None, None]).flatten(1, 2).mT @ known.flatten(1, 2)
+                left = torch.linalg.inv_ex(scatter + identity).inverse.to(unknown.dtype)
+                errors.append((unknown.flatten(1, 2) @ left).square().view_as(unknown).sum(3).mean(2))
+            return -torch.stack(errors, 2)
+
+        images = episodes.support.shape[1] + episodes.query.shape[1]
+        return in_chunks(score, episodes.support, episodes.query, positions * channels + channels**2 // images)

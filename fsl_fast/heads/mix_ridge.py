@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fsl_fast.backbones import VECTOR, Feature
 from fsl_fast.common.options import Positive
-from fsl_fast.heads.base import Features, Fitted, Head
+from fsl_fast.common.transfers import to_device
+from fsl_fast.heads.base import Features, Fitted, Head, rows_to_compute, widened
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import in_chunks
 
@@ -53,8 +54,8 @@ class Correlations(Feature):
         if spare := -scaled.shape[2] % GROUP:
             scaled = F.pad(scaled, (0, spare))
         groups = scaled.unflatten(2, (-1, GROUP)).transpose(1, 2)
-        pairs = torch.tensor([i * GROUP + j for i, j in combinations(range(GROUP), 2)], device=groups.device)
-        return (groups.mT @ groups).flatten(2).index_select(2, pairs).flatten(1)
+        pairs = torch.tensor([i * GROUP + j for i, j in combinations(range(GROUP), 2)])
+        return (groups.mT @ groups).flatten(2).index_select(2, to_device(pairs, groups.device)).flatten(1)
 
 
 # Each feature's weight before the support is seen. The last stage's come first.
@@ -83,6 +84,16 @@ def standardise(x: Tensor) -> Tensor:
     return F.normalize(x - x.mean(-1, keepdim=True), dim=-1)
 
 
+def points(x: Tensor, origin: Tensor) -> Tensor:
+    """Standardised rows, whose products stand for cosines once `centre` has taken them. `origin` is any image's row.
+
+    The cosines of images that are much alike differ beyond float32's last digit. Products measured from `origin` do
+    not, and centring takes the shift away again.
+    """
+    units = standardise(widened(x))
+    return units if units.dtype == torch.float64 else units - standardise(widened(origin))
+
+
 def centre(cosines: Tensor, mass: Tensor) -> Tensor:
     """[...,n,S], whose first S rows are the support's, as if its mean under `mass [...,S]` were the origin."""
     cosines = cosines - cosines @ mass[..., None]
@@ -96,7 +107,7 @@ def _choose(kernels: Tensor, spreads: Tensor, labels: Tensor) -> Tensor:
     pairs, alike = kernels[:, :, first, second], (labels[:, first] == labels[:, second]).to(kernels.dtype)
     agreement = (standardise(pairs) * standardise(alike)[:, None]).sum(2)
     count = alike.sum(1, keepdim=True)
-    logits = kernels.new_tensor([*PRIORS.values()]).log()
+    logits = to_device(torch.tensor([*PRIORS.values()], dtype=kernels.dtype), kernels.device).log()
     logits = logits + AGREEMENT_GAIN * agreement * count / (count + HALF_TRUSTED_PAIRS)
     # The last stage pulls apart things that the network knows, and lumps together a domain that it does not.
     # That shows without labels, so it serves at one shot too.
@@ -131,8 +142,9 @@ class MixRidge(Head):
         self.penalty = penalty
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
-        units = [standardise(x.double()) for x in support]
-        solution = solve(torch.stack([x @ x.T for x in units])[None], labels[None], ways, self.penalty)
+        units = [standardise(widened(x)) for x in support]
+        cosines = torch.stack([(unit := points(x, x[:1])) @ unit.T for x in support])
+        solution = solve(cosines[None], labels[None], ways, self.penalty)
         mix, scales, mass, dual, offset = (tensor[0] for tensor in solution)
         weight = torch.cat([scale * dual.T @ (x - mass @ x) for scale, x in zip(scales, units, strict=True)], 1)
         # The origin stays out of the bias, where it would cancel in float32 if the images were much alike.
@@ -147,16 +159,17 @@ class MixRidge(Head):
         episodes = episodes.over(bank[0])
         size = episodes.support.shape[1]
         rows = torch.cat([episodes.support, episodes.query], 1)
-        used, places = rows.unique(return_inverse=True)
+        used, among_used = rows_to_compute(bank[0], episodes)
+        places = torch.cat([among_used.support, among_used.query], 1)
         # Where episodes share their images, as leave-one-out's do, one table of cosines is less work.
         if shared := len(used) <= SHARED_ROWS and len(used) ** 2 <= rows.numel() * size:
-            table = torch.stack([(unit := standardise(x[used].double())) @ unit.T for x in bank])
+            table = torch.stack([(unit := points(x[used], x[rows[:1, 0]])) @ unit.T for x in bank])
 
         def score(part: slice) -> Tensor:
             if shared:
                 cosines = table[:, places[part, :, None], places[part, None, :size]].transpose(0, 1)
             else:
-                units = (standardise(x[rows[part]].double()) for x in bank)
+                units = (points(x[rows[part]], x[rows[part, :1]]) for x in bank)
                 cosines = torch.stack([x @ x[:, :size].mT for x in units], 1)
             solution = solve(cosines[:, :, :size], episodes.labels[part], episodes.ways, self.penalty)
             kernel = centre((solution.scales[..., None, None] * cosines).sum(1), solution.mass)

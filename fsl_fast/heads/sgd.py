@@ -21,7 +21,7 @@ class Linear(LinearHead):
         self.epochs, self.batch, self.lr = epochs, batch, lr
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
-        seeds = torch.tensor(seed, device=labels.device)
+        seeds = labels.new_full((), seed, dtype=torch.int64)
         weight, bias = fit_sgd(support[0], labels, ways, seeds, self.cosine, self.epochs, self.batch, self.lr)
         return {"weight": weight, "bias": bias}
 

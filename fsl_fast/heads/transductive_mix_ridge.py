@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.heads.base import Features, nearest
-from fsl_fast.heads.mix_ridge import SCALE, SHARED_ROWS, MixRidge, centre, solve, standardise
+from fsl_fast.heads.base import Features, nearest, rows_to_compute, widened, with_rows
+from fsl_fast.heads.mix_ridge import SCALE, SHARED_ROWS, MixRidge, centre, points, solve
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import in_chunks, membership
 
@@ -78,26 +78,27 @@ class TransductiveMixRidge(MixRidge):
         # Groups keep the cost linear, and the episode of the size that the constants were chosen at. They are dealt
         # by the inductive scores, so each has the mix of the whole, and the queries' order does not matter.
         scores = super().forward(bank, episodes)
-        confidence, guesses = scores.double().softmax(2).max(2)
+        confidence, guesses = widened(scores).softmax(2).max(2)
         order = (2 * guesses + confidence).argsort(1)
         for places in (order[:, first::groups] for first in range(groups)):
-            group = Episodes(episodes.support, episodes.labels, episodes.query.gather(1, places), episodes.ways)
+            group = with_rows(episodes, episodes.support, episodes.query.gather(1, places), len(bank[0]))
             scores.scatter_(1, places[..., None].expand(-1, -1, episodes.ways), self.together(bank, group))
         return scores
 
     def together(self, bank: Features, episodes: Episodes) -> Tensor:
         size, rows = episodes.support.shape[1], torch.cat([episodes.support, episodes.query], 1)
-        used, places = rows.unique(return_inverse=True)
+        used, among_used = rows_to_compute(bank[0], episodes)
+        places = torch.cat([among_used.support, among_used.query], 1)
 
-        def cosines_of(some: Tensor) -> Tensor:
-            return torch.stack([(unit := standardise(x[some].double())) @ unit.mT for x in bank], -3)
+        def cosines_of(some: Tensor, origin: Tensor) -> Tensor:
+            return torch.stack([(unit := points(x[some], x[origin])) @ unit.mT for x in bank], -3)
 
         shared = len(used) <= SHARED_ROWS and len(used) ** 2 < rows.numel() * rows.shape[1]
-        table = cosines_of(used) if shared else None
+        table = cosines_of(used, rows[:1, 0]) if shared else None
 
         def score(part: slice) -> Tensor:
             if table is None:
-                cosines = cosines_of(rows[part])
+                cosines = cosines_of(rows[part], rows[part, :1])
             else:
                 cosines = table[:, places[part, :, None], places[part, None]].transpose(0, 1)
             labels = episodes.labels[part]
@@ -105,7 +106,7 @@ class TransductiveMixRidge(MixRidge):
             mixed, mass = (solution.scales[..., None, None] * cosines).sum(1), solution.mass
             kernel = centre(mixed, F.pad(mass, (0, rows.shape[1] - size)))
             scores = kernel[:, size:, :size] @ solution.dual + solution.offset
-            members = membership(labels, episodes.ways).double()
+            members = membership(labels, episodes.ways).to(kernel.dtype)
             return refine(kernel, mass, members, scores.mT, self.penalty).mT.float()
 
         gathered = 0 if shared else max(x.shape[1] for x in bank)

@@ -13,6 +13,7 @@ from fsl_fast import heads, ops
 from fsl_fast.backbones import VECTOR
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.options import Count, Fraction
+from fsl_fast.heads.base import with_rows
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.local_crops import local_crops
 from fsl_fast.methods.recipe import PretrainedRecipe
@@ -56,7 +57,7 @@ class LDPNet(Method[LDPNetRecipe]):
             local = self.teacher(local_crops(queries, recipe.crops, self.crop_size, batch.preprocessing))
         whole = self.embed(batch.images)
         crops = len(whole) + torch.arange(len(local), device=local.device).view(len(episodes), -1)
-        both = ops.Episodes(episodes.support, episodes.labels, torch.cat([episodes.query, crops], 1), episodes.ways)
+        both = with_rows(episodes, episodes.support, torch.cat([episodes.query, crops], 1), len(whole) + len(local))
         scores = ops.prototype_logits(torch.cat([whole, local]), both)
         of_whole, of_crops = scores.tensor_split([episodes.query.shape[1]], 1)
         beliefs = of_whole.softmax(-1)
@@ -73,5 +74,5 @@ class LDPNet(Method[LDPNetRecipe]):
 
     @torch.no_grad()
     def after_step(self) -> None:
-        for slow, quick in zip(self.teacher.parameters(), self.student().parameters(), strict=True):
-            slow.lerp_(quick, 1 - self.recipe.teacher_momentum)
+        slow, quick = tuple(self.teacher.parameters()), tuple(self.student().parameters())
+        torch._foreach_lerp_(slow, quick, 1 - self.recipe.teacher_momentum)  # a GPU takes them all in a few launches

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fsl_fast.common.transfers import to_device
 from fsl_fast.data import normalise, transforms
 from fsl_fast.images import Preprocessing
 
@@ -21,19 +22,24 @@ LUMA = 0.299, 0.587, 0.114
 def local_crops(images: Tensor, count: int, size: int, preprocessing: Preprocessing) -> Tensor:
     """[n * count, 3, size, size] from normalised images [n,3,H,W], each image's crops together."""
     total = len(images) * count
+
+    def sent(drawn: Tensor) -> Tensor:
+        return to_device(drawn, images.device)
+
     with torch.autocast(images.device.type, enabled=False):
-        mean, std = (images.new_tensor(values).view(3, 1, 1) for values in (preprocessing.mean, preprocessing.std))
+        mean, std = sent(torch.tensor([preprocessing.mean, preprocessing.std], dtype=images.dtype)).view(2, 3, 1, 1)
         whole = (255 * (images * std + mean)).clamp(0, 255).float()
-        cut = [transforms.resample(whole, _boxes(len(images)), size) for _ in range(count)]
-        pixels = transforms.flip(torch.stack(cut, 1).flatten(0, 1), torch.rand(total, 1))
+        boxes = sent(torch.stack([_boxes(len(images)) for _ in range(count)]))
+        cut = [transforms.resample(whole, one_each, size) for one_each in boxes]
+        pixels = transforms.flip(torch.stack(cut, 1).flatten(0, 1), sent(torch.rand(total, 1)))
         jittered = torch.rand(total, 1) < JITTER_CHANCE
         draws = torch.rand(total, 4).where(jittered, 0.5)  # a draw of one half changes nothing
-        pixels = transforms.jitter(pixels, draws, order=torch.rand(total, 3).argsort(1))
+        pixels = transforms.jitter(pixels, sent(draws), order=sent(torch.rand(total, 3).argsort(1)))
         grey = torch.rand(total, 1, 1) < GREY_CHANCE
         colours = torch.tensor(LUMA).where(grey, _hue_turns(MAX_HUE * (2 * draws[:, 3] - 1)))
-        values = torch.einsum("nij,njyx->niyx", colours.to(images.device), pixels.float())
+        values = torch.einsum("nij,njyx->niyx", sent(colours), pixels.float())
         deviations = size * torch.empty(total).uniform_(*BLURS).where(torch.rand(total) < BLUR_CHANCE, BLURS[0])
-        pixels = _blur(values, deviations.to(images.device)).round().clamp(0, 255).to(torch.uint8)
+        pixels = _blur(values, sent(deviations)).round().clamp(0, 255).to(torch.uint8)
         return normalise(pixels, preprocessing).to(images.dtype).contiguous(memory_format=torch.channels_last)
 
 

@@ -127,3 +127,12 @@ def test_scores_permute_with_queries_and_classes(trained):
     assert_close(scores(model, renamed=(1, 2, 0))[:, [1, 2, 0]], plain, rtol=0, atol=1e-3)
     if not model.head.transductive:
         assert_close(scores(model, queries=(2,)), plain[2:3], rtol=0, atol=1e-3)
+
+
+def test_a_subclass_is_not_captured_unless_it_says_so():
+    class Annealed(METHODS["protonet"]):
+        pass
+
+    method = make_method("protonet")
+    assert method.capturable
+    assert not Annealed(method.backbone, method.recipe, method.classes).capturable
