@@ -9,7 +9,7 @@
 namespace fsl::dlpack {
 
 enum Device : std::int32_t { kCpu = 1, kCuda = 2 };
-enum Kind : std::uint8_t { kInteger = 0, kFloat = 2, kBfloat = 4 };
+enum Kind : std::uint8_t { kInteger = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4 };
 
 // DLTensor of the DLPack ABI, with which a capsule named "dltensor" begins.
 struct Tensor {
@@ -27,7 +27,9 @@ struct Tensor {
 
 // Specialise for element types that C++ lacks.
 template <class T>
-constexpr Kind kKindOf = std::is_integral_v<T> ? kInteger : kFloat;
+constexpr Kind kKindOf = std::is_unsigned_v<T>   ? kUnsigned
+                         : std::is_integral_v<T> ? kInteger
+                                                 : kFloat;
 
 // The device whose tensors this extension module takes.
 #ifdef __CUDACC__

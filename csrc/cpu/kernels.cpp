@@ -13,6 +13,7 @@
 #include "cpu/logistic.h"
 #include "cpu/multiply_adds.h"
 #include "cpu/prototype.h"
+#include "cpu/resize.h"
 #include "cpu/ridge.h"
 #include "cpu/sgd.h"
 #include "cpu/transduce.h"
@@ -34,6 +35,7 @@ extern const Kernels FSL_TABLE = {
     .conv3x3_weight_gradient = conv3x3_weight_gradient,
     .bn_pool_relu = bn_pool_relu,
     .bn_pool_relu_backward = bn_pool_relu_backward,
+    .resize = resize,
     .multiply_adds = multiply_adds,
 };
 

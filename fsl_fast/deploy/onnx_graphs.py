@@ -184,7 +184,7 @@ class Embedder:
         for image in images:
             yield {"images": np.asarray(self.at_size(image) if self.fixed_size else image)[None]}
 
-    def at_size(self, image: Image.Image) -> Image.Image:
+    def at_size(self, image: Image.Image) -> np.ndarray:
         side = self.model.preprocessing.resize
         return resized(image, side, side)
 

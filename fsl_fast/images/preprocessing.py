@@ -8,17 +8,30 @@ import numpy as np
 from PIL import Image
 
 from fsl_fast.common.errors import InputError, look_up
+from fsl_fast.common.extension import choose_instruction_set, extension
 
 MAX_SIDE = 4096  # of a network's input, in pixels
 INTERPOLATIONS = {method.name.lower(): method for method in Image.Resampling}
 MAX_ASPECT = 16
+LONGEST_KERNEL_SIDE = 2**14
 
 
-def resized(image: Image.Image, width: int, height: int, method: int = Image.Resampling.BILINEAR) -> Image.Image:
+def resized(image: Image.Image, width: int, height: int, method: int = Image.Resampling.BILINEAR) -> np.ndarray:
     """Pillow's resize. It rounds between its two passes, and releases differ in their order, so that is fixed here."""
     rows_first = image.height - height > max(0, 2 * (image.width - width))
-    halfway = (image.width, height) if rows_first else (width, image.height)
-    return image.resize(halfway, method).resize((width, height), method)
+    sizes = [(image.width, height) if rows_first else (width, image.height), (width, height)]
+    # The kernel gives Pillow's very pixels, several times faster.
+    suits_kernel = method == Image.Resampling.BILINEAR and image.mode == "RGB"
+    if not (extension and suits_kernel and max(*image.size, width, height) <= LONGEST_KERNEL_SIDE):
+        for size in sizes:
+            image = image.resize(size, method)
+        return np.array(image)
+    pixels, resize = np.array(image), getattr(extension, choose_instruction_set()).resize
+    for across, down in sizes:
+        if pixels.shape[:2] != (down, across):
+            before, pixels = pixels, np.empty((down, across, 3), np.uint8)
+            resize(1, 0, before.__dlpack__(), pixels.__dlpack__())
+    return pixels
 
 
 def check_side(side: int | None) -> None:
@@ -66,7 +79,7 @@ class Preprocessing:
         left, top = round((width - self.size) / 2), round((height - self.size) / 2)
         right, bottom = left + self.size, top + self.size
         if max(width, height) <= MAX_ASPECT * self.resize:
-            return np.array(resized(image, width, height, method).crop((left, top, right, bottom)))
+            return np.ascontiguousarray(resized(image, width, height, method)[top:bottom, left:right])
         # Enlarging a thin strip whole could take gigabytes, so resample only the part that is kept.
         across, down = image.width / width, image.height / height
         kept = (left * across, top * down, min(right * across, image.width), min(bottom * down, image.height))

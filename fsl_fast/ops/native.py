@@ -1,11 +1,8 @@
-"""The compiled extension: whether it is installed, which instruction set it runs, and how it is called."""
+"""How the compiled extension is called on tensors, with torch's threads."""
 
 from __future__ import annotations
 
 import ctypes
-import importlib
-import importlib.util
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,19 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from fsl_fast.common.errors import unknown
-
-# Absent after an install with FSL_FAST_NO_NATIVE=1. One that is present but cannot load is an error.
-extension: Any = importlib.import_module("_fsl_fast") if importlib.util.find_spec("_fsl_fast") else None
-# The instruction sets that are built and that this CPU has, the best first.
-usable: tuple[str, ...] = extension.usable if extension else ()
-
-
-def _choose_instruction_set() -> str:
-    name = os.environ.get("FSL_FAST_ISA") or usable[0]
-    if name not in usable:
-        raise unknown("FSL_FAST_ISA", name, usable)
-    return name
+from fsl_fast.common.extension import choose_instruction_set, extension
 
 
 def _find_thread_pool() -> int:
@@ -34,7 +19,7 @@ def _find_thread_pool() -> int:
     return ctypes.cast(fork, ctypes.c_void_p).value or 0
 
 
-instruction_set = _choose_instruction_set() if extension else ""
+instruction_set = choose_instruction_set() if extension else ""
 _thread_pool = _find_thread_pool() if extension else 0
 
 

@@ -62,8 +62,8 @@ class Classifier(Predictor):
         self.side = json.loads(metadata["preprocessing"])["resize"]
 
     def prepare(self, image: Image.Image) -> np.ndarray:
-        # A fixed-size graph needs this. Any other would come to the same pixels, but more slowly than Pillow.
-        return np.asarray(resized(image, self.side, self.side))
+        # A fixed-size graph needs this. Any other would come to the same pixels, but more slowly.
+        return resized(image, self.side, self.side)
 
     def predict_batches(self, images: Iterator[np.ndarray]) -> Iterator[BatchOutcome]:
         # One at a time, since an int8 graph takes its scales from the whole batch.

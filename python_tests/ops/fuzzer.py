@@ -12,7 +12,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from fsl_fast import InputError, ops
-from fsl_fast.ops import cpu_maps, native
+from fsl_fast.ops import cpu_maps, dispatch, native
+from python_tests.ops import plain
 from python_tests.ops.cases import lay_out, relative_error
 
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 65]
@@ -120,7 +121,21 @@ def bn_pool_relu(draw):
     return run, [draw.maps(*shape), *torch.randn(2, shape[1]), draw.maps(*shape)][: draw.randint(3, 4)]
 
 
-OPS = [prototype, transduce, dn4, solver, solver, linear_bn_relu, conv3x3, bn_pool_relu]
+def resize(draw):
+    height, width, other = draw.choices(SIZES[1:], k=3)
+    image = torch.randint(256, (height, width, 3), dtype=torch.uint8)
+    size = (other, width) if draw.flip() else (height, other)
+
+    def run():
+        if dispatch.current_backend() == "reference":
+            return plain.resize(image, *size).double()
+        native.call("resize", image, found := image.new_zeros(*size, 3))
+        return found.double()
+
+    return run, []
+
+
+OPS = [prototype, transduce, dn4, solver, solver, linear_bn_relu, conv3x3, bn_pool_relu, resize]
 
 
 def results_of(run, tensors):
@@ -158,6 +173,8 @@ def means_another_call(name, leaves, place, axis, size):
         optional = {"conv3x3": (3, 4), "bn_pool_relu": (4,), "bn_pool_relu_backward": (5,)}[name]
         near = abs(size - tensor.shape[axis]) <= 2  # an odd side is pooled down or up
         return (place in optional and axis == 0) or (pooled and tensor.ndim == 4 and axis in (1, 2) and near)
+    if name == "resize":
+        return axis < 2
     if name == "transduce":
         return axis == 1 and place < (len(leaves) - 8) // 2
     if name == "dn4_logits_backward":

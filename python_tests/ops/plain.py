@@ -3,8 +3,10 @@
 In float64 these are the truth. In float32 they set how much error an op may have.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 
 def _each(episodes):
@@ -95,3 +97,7 @@ def winners(maps, pool):
         maps = F.pad(maps, [0, maps.shape[3] % 2, 0, maps.shape[2] % 2], value=-torch.inf)
     first, second = maps.unfold(2, 2, 2).unfold(3, 2, 2).flatten(4).topk(2).values.unbind(4)
     return first, first - second
+
+
+def resize(image, height, width):
+    return torch.tensor(np.asarray(Image.fromarray(image.numpy()).resize((width, height), Image.Resampling.BILINEAR)))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 from fsl_fast import ops
-from fsl_fast.ops import cpu_maps
+from fsl_fast.ops import cpu_maps, native
 from python_tests.ops import plain
 from python_tests.ops.cases import (
     ROWS,
@@ -230,6 +230,16 @@ def sgd(draw):
     )
 
 
+def resize(draw):
+    before, after, other = (draw(st.integers(1, 40) | st.integers(41, 700)) for _ in range(3))
+    down = draw(st.booleans())
+    image = torch.randint(256, (before, other, 3) if down else (other, before, 3), dtype=torch.uint8)
+    image[::2, ::2] = 255  # sums come nearest to overflowing there
+    found = image.new_zeros((after, other, 3) if down else (other, after, 3))
+    native.call("resize", image, found)
+    assert torch.equal(found, plain.resize(image, *found.shape[:2]))
+
+
 PROPERTIES = [
     prototype,
     transduce,
@@ -242,6 +252,7 @@ PROPERTIES = [
     logistic,
     ridge,
     sgd,
+    resize,
 ]
 
 

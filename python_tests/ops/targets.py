@@ -52,7 +52,7 @@ def _memory(tensor):
 
 def _encode(argument):
     if isinstance(argument, torch.Tensor):
-        kind = 2 if argument.is_floating_point() else 0  # as in DLPack
+        kind = 2 if argument.is_floating_point() else int(not argument.dtype.is_signed)  # as in DLPack
         header = [kind, 8 * argument.itemsize, argument.ndim, *argument.shape, *argument.stride()]
         return struct.pack(f"{len(header)}q", *header) + _encode(_memory(argument).tobytes())
     if isinstance(argument, bytes):

@@ -5,12 +5,13 @@ import platform
 import pytest
 
 from fsl_fast import ops
+from fsl_fast.common.extension import usable
 from fsl_fast.ops import native
 from python_tests.ops import properties, targets
 from python_tests.ops.properties import PROPERTIES, fuzz
 from python_tests.ops.targets import AVX2, SANITIZERS
 
-needs_avx2 = pytest.mark.skipif("avx2" not in native.usable, reason="this CPU lacks AVX2")
+needs_avx2 = pytest.mark.skipif("avx2" not in usable, reason="this CPU lacks AVX2")
 
 
 def amounts(quick, full):
@@ -23,15 +24,16 @@ def fuzz_all(monkeypatch, call, examples):
         fuzz(check, examples)
 
 
+@pytest.mark.native
 @amounts(20, 400)
 @pytest.mark.parametrize("check", PROPERTIES)
-@pytest.mark.parametrize("instruction_set", native.usable)
+@pytest.mark.parametrize("instruction_set", usable)
 def test_kernel(monkeypatch, instruction_set, check, examples):
     monkeypatch.setattr(native, "instruction_set", instruction_set)
     fuzz(check, examples)
 
 
-@pytest.mark.parametrize("instruction_set", native.usable)
+@pytest.mark.parametrize("instruction_set", usable)
 def test_dn4_on_long_sums(monkeypatch, instruction_set):
     monkeypatch.setattr(native, "instruction_set", instruction_set)
     properties.dn4_on_long_sums()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fsl_fast import InputError, ops
+from fsl_fast.common.extension import usable
 from fsl_fast.ops import dispatch, native
 from python_tests.ops.calls import over_calls
 from python_tests.ops.cases import make_episodes
@@ -58,7 +59,7 @@ def test_unknown_backend():
 
 @pytest.mark.native
 def test_environment_sets_backend_and_instruction_set():
-    slowest = native.usable[-1]
+    slowest = usable[-1]
     code = "from fsl_fast.ops import dispatch, native; print(dispatch.current_backend(), native.instruction_set)"
     environment = {**os.environ, "FSL_FAST_BACKEND": "reference", "FSL_FAST_ISA": slowest}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == [
@@ -70,7 +71,7 @@ def test_environment_sets_backend_and_instruction_set():
 def test_unusable_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("FSL_FAST_ISA", "altivec")
     with pytest.raises(InputError, match="Unknown FSL_FAST_ISA 'altivec'"):
-        native._choose_instruction_set()
+        native.choose_instruction_set()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only torch's Linux wheels are known to bring libgomp")

@@ -1,5 +1,6 @@
 import pytest
 
+from fsl_fast.common.extension import usable
 from fsl_fast.ops import native
 from python_tests.ops import targets
 from python_tests.ops.fuzzer import fuzz
@@ -18,7 +19,7 @@ def test_installed_extension(calls):
     assert_each_kernel_answered_and_refused(fuzz(native.call, calls, seed=1))
 
 
-@pytest.mark.skipif("avx2" not in native.usable, reason="this CPU lacks AVX2")
+@pytest.mark.skipif("avx2" not in usable, reason="this CPU lacks AVX2")
 @pytest.mark.parametrize("calls", [2000, pytest.param(100_000, marks=pytest.mark.full)])
 def test_under_the_sanitizers(built, calls):
     with targets.replayed(built(64, f"{targets.SANITIZERS} {targets.AVX2}")) as call:
