@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -33,6 +32,7 @@ class CudaGraphStep:
     def __init__(self, step: Step, state: Callable[[], Iterable[Tensor]], device: torch.device) -> None:
         self.step, self.state, self.device = step, state, device
         self.stream = torch.cuda.Stream(device)  # a graph keeps the cuBLAS workspace of its stream, so it stays there
+        self.pool = torch.cuda.graph_pool_handle()  # its graphs never run at once, and so share their memory
         self.first_inputs: dict[Hashable, Any] = {}
         self.graphs: dict[Hashable, _Graph] = {}
         self.failure = ""
@@ -49,15 +49,14 @@ class CudaGraphStep:
 
     def _add_graph(self, key: Hashable, inputs: Any, options: tuple[Hashable, ...]) -> None:
         """It is captured on the first inputs and checked on these, which shows any value that it has frozen."""
-        earlier = next(iter(self.graphs.values()), None)
         try:
             with self._undone():
                 wanted = self._outcome(lambda: self.step(inputs, *options))
-            graph = _Graph(self.step, self.first_inputs.pop(key), options, earlier)
+            graph = _Graph(self.step, self.first_inputs.pop(key), options, self.pool)
             with self._undone():
                 found = self._outcome(lambda: graph(inputs))
         except Exception as error:  # a fault of the step itself comes again in the eager one
-            self.failure = "it needs more memory" if out_of_memory(error) else str(error).splitlines()[0]
+            self.failure = "it needs more memory" if out_of_memory(error) else _first_cause(error)
         else:
             self.graphs[key] = graph
             self.failure = "" if _agree(found, wanted) else "its results differ from an eager step's"
@@ -85,13 +84,16 @@ class CudaGraphStep:
 
 
 class _Graph:
-    def __init__(self, step: Step, inputs: Any, options: tuple[Hashable, ...], earlier: _Graph | None) -> None:
-        """It shares the memory of an `earlier` graph, since the two never run at once."""
+    def __init__(self, step: Step, inputs: Any, options: tuple[Hashable, ...], pool: Any) -> None:
         self.graph, self.inputs = torch.cuda.CUDAGraph(), _tensors_in(inputs)
-        pool, stream = earlier.graph.pool() if earlier else None, torch.cuda.current_stream()
-        # Other threads, such as NCCL's, go on calling CUDA meanwhile.
-        with torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"), _refusing_to_wait():
-            self.outputs = step(inputs, *options)
+        stream = torch.cuda.current_stream()
+        try:
+            # Other threads, such as NCCL's, go on calling CUDA meanwhile.
+            with torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"):
+                self.outputs = step(inputs, *options)
+        except Exception:
+            _recover(pool, stream)
+            raise
 
     def __call__(self, inputs: Any) -> Outputs:
         for captured, new in zip(self.inputs, _tensors_in(inputs), strict=True):
@@ -100,10 +102,23 @@ class _Graph:
         return self.outputs
 
 
+def _recover(pool: Any, stream: torch.cuda.Stream) -> None:
+    """When CUDA refuses a capture, torch's allocator and generator still believe in it, until another one succeeds."""
+    with suppress(RuntimeError):  # it ended in good order
+        torch._C._cuda_endAllocateToPool(stream.device.index, pool)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+        torch.zeros(1, device=stream.device)
+
+
 def _tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return [tensor for member in getattr(value, "__dict__", {}).values() for tensor in _tensors_in(member)]
+
+
+def _first_cause(error: BaseException) -> str:
+    """Ending a broken capture raises too, and says less."""
+    return _first_cause(error.__context__) if error.__context__ else f"{error}".partition("\n")[0] or repr(error)
 
 
 def _agree(found: list[Tensor], wanted: list[Tensor]) -> bool:
@@ -124,18 +139,6 @@ def _on(stream: torch.cuda.Stream) -> Iterator[None]:
     with torch.cuda.stream(stream):
         yield
     outer.wait_stream(stream)
-
-
-@contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """torch then raises before CUDA sees a wait. A capture that CUDA itself ends leaves torch's generator unusable."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 @contextmanager
