@@ -99,8 +99,10 @@ def test_pretend_eval_of_an_adapter(name, runs, stripes):
     options = {"adapter": None if name in TRAINED_BY else adapter}
     scores, found = evaluate(run, stripes, "cuda", **options)
     assert_close(scores, evaluate(run, stripes, "cpu", **options)[0], rtol=1e-3, atol=1e-3)
-    # An episode's scores are read. Fine-tuning also reads its labels, and captures and checks a graph for its lane.
-    assert len(found) <= EPISODES * (4 if name == "finetune" else 1)
+    capturing = [wait for wait in found if wait.place.startswith("ops/gpu/replay.py")]
+    assert len(capturing) <= 3 * EPISODES  # to make and check a graph for each lane, and here an episode has its own
+    # An episode's scores are read, and for fine-tuning its labels.
+    assert len(found) - len(capturing) <= EPISODES * (2 if name == "finetune" else 1)
 
 
 def predict(file, stripes, device, **options):
