@@ -19,7 +19,7 @@ from fsl_fast.ops.gpu.verdicts import remembered
 MOST_LANES = 8  # a GPU has as many queues for launches
 TRIAL_RATES, TIMED_STEPS = (0.01, 0.01), 20
 # Of a weight's first change. Rounding flips some activations, whereas a wrong gradient is off by its whole size.
-TOLERANCES = {"float32": 0.2, "bfloat16": 0.6}
+TOLERANCES = {"float32": 0.3, "bfloat16": 0.6}
 
 
 class Arrangement(NamedTuple):

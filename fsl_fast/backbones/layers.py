@@ -11,6 +11,7 @@ from fsl_fast import ops
 from fsl_fast.ops.maps import Pool, ending, kernels_pay
 
 FEWEST_PIXELS = 9  # on a smaller map, transforming the weights can cost more than the products save
+FEWEST_GROUP_CHANNELS = 32  # cuDNN has kernels of its own for narrower groups
 
 
 def is_plain_3x3(conv: nn.Conv2d) -> bool:
@@ -18,13 +19,27 @@ def is_plain_3x3(conv: nn.Conv2d) -> bool:
     return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
 
 
+def has_wide_groups(conv: nn.Conv2d) -> bool:
+    """And keeps the map's size, as most convolutions of a stack of episodes do."""
+    size = conv.kernel_size[0]
+    geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode, size % 2
+    keeps_size = geometry == ((size, size), (1, 1), (size // 2, size // 2), (1, 1), "zeros", 1)
+    return keeps_size and 1 < conv.groups <= conv.out_channels // FEWEST_GROUP_CHANNELS
+
+
 class Conv(nn.Conv2d):
-    """A convolution that takes Winograd's way where that is faster, and can end as `ops.conv3x3` does."""
+    """A convolution that takes our kernels where they are faster, and can end as `ops.conv3x3` does."""
 
     def forward(self, x: Tensor, skip: Tensor | None = None, slope: float = 1.0, pool: Pool = "none") -> Tensor:
         if kernels_pay(x) and is_plain_3x3(self) and x.shape[2] * x.shape[3] >= FEWEST_PIXELS:
             return ops.conv3x3(x, self.weight, self.bias, skip, slope, pool)
-        return ending(super().forward(x), skip, slope, pool)
+        return ending(self.convolve(x, self.bias), skip, slope, pool)
+
+    def convolve(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if not (x.is_cuda and has_wide_groups(self)):
+            return self._conv_forward(x, self.weight, bias)
+        y = ops.grouped_conv(x, self.weight, self.groups)
+        return y if bias is None else y.add_(bias[:, None, None])
 
 
 def use_winograd(network: nn.Module) -> None:
@@ -61,7 +76,7 @@ class ConvBN(nn.Module):
             return ending(bn(self.conv(x)), skip, self.slope, self.pool)
         # The batch's mean takes the bias away again, and cuDNN would spend three passes over the maps on it.
         left_out = self.conv.bias if x.is_cuda else None
-        z = self.conv(x) if left_out is None else self.conv._conv_forward(x, self.conv.weight, None)
+        z = self.conv(x) if left_out is None else self.conv.convolve(x, None)
         if not (z.is_cuda or kernels_pay(z)):
             return ending(bn(z), skip, self.slope, self.pool)
         bn.num_batches_tracked.add_(1)

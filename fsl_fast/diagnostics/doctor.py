@@ -41,6 +41,7 @@ def _calls(dtype: torch.dtype) -> dict[str, Call]:
         call("transduce", bank, fixed(ROWS, 1100), hidden, hidden, fixed(5), fixed(), passes=11),
         call("dn4_logits", learnt(ROWS, 9, 37), k=3),
         call("conv3x3", maps, learnt(21, 19, 3, 3), learnt(21), None),
+        call("grouped_conv", learnt(2, 2 * 19, 6, 5), learnt(2 * 21, 19, 3, 3), groups=2),
         call("bn_pool_relu", maps, *norm(19), maps, slope=0.1, pool="ceil"),
         call("logistic_logits", bank),
         call("ridge_logits", bank),

@@ -14,9 +14,8 @@ from torch import Tensor
 
 Layer = tuple[Tensor, Tensor, Tensor, Tensor]  # gamma, beta, and the batch's mean and biased variance
 
-NUMBERS_IN_TILE = 2048
 # Enough to fill a large GPU several times over. More would only lengthen the second stage of a sum.
-SUMMING_PROGRAMS = 1024
+SUMMING_PROGRAMS = 528
 FEWEST_ROUNDS = 4  # of a summing program, whose last step across its threads costs about as much as one
 
 # Triton would compile anew for each of these that is 1, or a multiple of 16.
@@ -282,10 +281,11 @@ def _gradient_maps(
             _store(dskip, at, there & inside, own)
 
 
-def _tiling(channels: int, side: int) -> tuple[int, dict[str, int]]:
-    """How many tiles the channels make, and a tile's shape. A window's four pixels are in registers at once."""
-    tile = 64 if channels % 64 == 0 else 32
-    return triton.cdiv(channels, tile), {"ROWS": NUMBERS_IN_TILE // (tile * side), "TILE": tile}
+def _tiling(z: Tensor, side: int, backward: bool = False) -> tuple[int, dict[str, int]]:
+    """How many tiles the channels make, and the shape that is fastest on an H100. A window holds four pixels."""
+    tile = 64 if z.shape[1] % 64 == 0 else 32
+    numbers = 8192 // z.element_size() if side == 1 else 1024 if backward else 512
+    return triton.cdiv(z.shape[1], tile), {"ROWS": numbers // tile, "TILE": tile}
 
 
 def _runs(count: int, tiles: int, rows: int) -> tuple[int, int]:
@@ -307,7 +307,7 @@ def _pixels(maps: Tensor) -> int:
 def statistics(z: Tensor, mean: Tensor, var: Tensor) -> None:
     """Fills each channel's mean and biased variance."""
     channels = z.shape[1]
-    tiles, tile = _tiling(channels, 1)
+    tiles, tile = _tiling(z, 1)
     parts, run = _runs(_pixels(z), tiles, tile["ROWS"])
     moments = mean.new_empty(parts, 2, channels)
     _moments[(parts * tiles,)](z, moments, _pixels(z), run, channels, **tile)
@@ -317,7 +317,7 @@ def statistics(z: Tensor, mean: Tensor, var: Tensor) -> None:
 
 def forward(z: Tensor, skip: Tensor | None, layer: Layer, slope: float, side: int, eps: float, y: Tensor) -> None:
     """Fills y. `side` is that of a pooling window, and 1 for none."""
-    tiles, tile = _tiling(z.shape[1], side)
+    tiles, tile = _tiling(z, side)
     grid = (triton.cdiv(_pixels(y), tile["ROWS"]) * tiles,)
     _normalise[grid](z, skip, y, layer, slope, eps, _pixels(y), *z.shape[1:], *y.shape[2:], side, **tile)
 
@@ -329,7 +329,7 @@ def backward(
     dz, dgamma, dbeta, dskip = gradients
     images, channels, height, width = z.shape
     shape = channels, height, width, *grad.shape[2:], side
-    tiles, tile = _tiling(channels, side)
+    tiles, tile = _tiling(z, side, backward=True)
     parts, run = _runs(_pixels(grad), tiles, tile["ROWS"])
     sums = dgamma.new_empty(parts, 2, channels)
     _gradient_sums[(parts * tiles,)](grad, z, skip, sums, layer, slope, eps, _pixels(grad), run, *shape, **tile)

@@ -141,7 +141,7 @@ def forward(
     """Fills y and z = (x - origin) @ weight.T and, in training, the mean and var of `vectors`."""
     (rows, inputs), (grid, shape) = x.shape, tiling(z)
     moments = z.new_empty(len(weight), grid[0], 2) if training else None
-    depth = {"INPUTS": inputs, "STEP": min(32, tile_for(inputs)), "num_warps": 8}
+    depth = {"INPUTS": inputs, "STEP": min(32, tile_for(inputs)), "num_warps": 4 if inputs % 16 == 0 else 8}
     _product[grid](x, origin, weight, z, y, moments, vectors, rows, eps, **shape, **depth)
     if training:
         _merge[(len(weight),)](moments, vectors, rows, ROWS=ROWS, STEP=2048, num_warps=8)

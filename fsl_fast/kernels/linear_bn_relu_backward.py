@@ -129,10 +129,10 @@ def backward(
 
     if max(weight.shape) <= WIDEST_TILE:
         # As many rows as the registers hold. Those that cannot be loaded as vectors take more for their addresses.
-        block = 16 if any(width % 16 for width in weight.shape) else 32
+        block, warps, stages = (16, 8, 1) if any(width % 16 for width in weight.shape) else (16, 4, 3)
         programs = min(NARROW_PROGRAMS, triton.cdiv(rows, block))
         weight_parts = z.new_empty(programs, *weight.shape) if len(dweight) else None
-        shape |= {"ROWS": block, "INPUTS": inputs, "DEPTH": tile_for(inputs), "num_warps": 8, "num_stages": 1}
+        shape |= {"ROWS": block, "INPUTS": inputs, "DEPTH": tile_for(inputs), "num_warps": warps, "num_stages": stages}
         _narrow[(programs,)](saved, x, weight, dx if len(dx) else None, weight_parts, *norm, **shape)
         if weight_parts is not None:
             dweight.copy_(weight_parts.sum(0))

@@ -10,6 +10,7 @@ from fsl_fast.ops.dispatch import backend
 from fsl_fast.ops.dn4 import dn4_logits
 from fsl_fast.ops.episodes import Episodes
 from fsl_fast.ops.gpu import first_use  # noqa: F401 (it registers the check of the GPU's kernels)
+from fsl_fast.ops.grouped_convolution import grouped_conv
 from fsl_fast.ops.logistic import logistic_logits
 from fsl_fast.ops.normalisation import bn_pool_relu
 from fsl_fast.ops.projection import linear_bn_relu
@@ -24,6 +25,7 @@ __all__ = [
     "bn_pool_relu",
     "conv3x3",
     "dn4_logits",
+    "grouped_conv",
     "linear_bn_relu",
     "logistic_logits",
     "prototype_logits",

@@ -21,6 +21,7 @@ from fsl_fast.ops.convolution import conv3x3
 from fsl_fast.ops.dispatch import backend
 from fsl_fast.ops.dn4 import dn4_logits
 from fsl_fast.ops.episodes import Episodes
+from fsl_fast.ops.grouped_convolution import grouped_conv
 from fsl_fast.ops.logistic import logistic_logits
 from fsl_fast.ops.normalisation import bn_pool_relu
 from fsl_fast.ops.projection import linear_bn_relu
@@ -154,6 +155,7 @@ TRIALS = {
         _steady_rows,
     ),
     "conv3x3": Trial(conv3x3, ("batch", "weight", "shift", "batch")),
+    "grouped_conv": Trial(grouped_conv, ("batch", "weight")),
     "bn_pool_relu": Trial(
         partial(bn_pool_relu, momentum=1.0),
         ("batch", "gain", "shift", "statistic", "statistic", "batch"),
@@ -250,6 +252,8 @@ def _tolerance(call: Call, found: Tensor, after_output: bool) -> float:
     if call.sizes:  # scores are float32, whatever the bank is
         return TOLERANCES[found.dtype]
     dtypes = [form.dtype for form in call.inputs if form]
+    if call.op == "grouped_conv":
+        dtypes += [torch.float16]  # TF32 has as many bits
     weight = call.inputs[1]
     if call.op == "linear_bn_relu" and weight and max(weight.shape) > 64 and after_output and found.ndim == 2:
         dtypes += [torch.float16] if found.is_cuda else []  # torch.mm made it, perhaps in TF32, which has as many bits

@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from fsl_fast import adapt, heads, ops
+from fsl_fast.adapt.lane import Start
 from fsl_fast.backbones import VECTOR
 from fsl_fast.model import Model
 from python_tests.golden.cases import VECTORS, batch, images, noise, official, seeded_backbone, seeded_method
@@ -149,7 +150,7 @@ def fine_tuned_scores(backbone, head, epochs, drawn, theirs):
     """From the classifier's start and the order of minibatches that the official code was given."""
     adapter = adapt.create("finetune", epochs=epochs)
     draws = [torch.from_numpy(theirs[key]) for key in ("start_weight", "start_bias", "order")]
-    adapter.draw = lambda *_: (*draws, torch.tensor(0))
+    adapter.draw = lambda support_set, _: Start(support_set, *draws, dropout_seed=0)
     return scores(backbone, head, adapter, drawn)
 
 

@@ -54,6 +54,12 @@ def maps(shape, pool, skip, dtype=torch.float32):
     gpu.normalisation.bn_pool_relu_backward(y, *inputs, mean, var)
 
 
+def grouped(side, inputs, outputs, dtype=torch.float32, size=3):
+    x, weight = torch.zeros(1, 2 * inputs, side, side, dtype=dtype), torch.zeros(2 * outputs, inputs, size, size)
+    y = gpu.grouped_convolution.grouped_conv(x, weight, 2)
+    gpu.grouped_convolution.grouped_conv_backward(y, x, weight, 2, inputs > 3, True)
+
+
 HALVES = torch.float16, torch.bfloat16
 CASES = {
     "usual": [
@@ -61,8 +67,14 @@ CASES = {
         partial(dn4, 441, 64, gradient=True),
         partial(layer, 4096, 64, 64),
         partial(maps, (8, 64, 21, 21), "floor", True),
+        partial(grouped, 21, 128, 128),
     ],
     "wide": [partial(gram, 325, 30976), partial(gram, 20, 640), partial(dn4, 25, 640), partial(layer, 128, 640, 640)],
+    "stacks": [
+        partial(grouped, *shape, dtype)
+        for shape in [(84, 3, 64), (42, 64, 160), (11, 256, 512)]
+        for dtype in (torch.float32, torch.bfloat16)
+    ],
     "inference": [partial(dn4, 441, 64), partial(layer, 4096, 64, 64, training=False, wanted=(True, False))],
     "half": [
         case
@@ -95,6 +107,7 @@ CASES = {
         partial(layer, 1, 1, 1, training=False),
         partial(layer, 2, 1, 1),
         partial(maps, (2, 1, 1, 1), "ceil", True),
+        partial(grouped, 1, 1, 1, size=1),
     ],
 }
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fsl_fast import ops
+from fsl_fast.ops import dispatch
 from fsl_fast.ops.gpu.launching import LAUNCHERS
 from python_tests.gpu import cuda_emulator
 
@@ -54,11 +55,12 @@ def needs_triton():
 
 
 @pytest.fixture
-def route():
+def route(monkeypatch):
     """route(wrap) makes wrap(launcher) each operator's CPU kernel, until the test ends."""
     with torch.library._scoped_library("fsl_fast", "IMPL") as overrides:
 
         def to(wrap):
+            monkeypatch.setattr(dispatch, "_kernels", dispatch._kernels | {(name, "cpu") for name in LAUNCHERS})
             with warnings.catch_warnings(action="ignore"):  # torch notes each override
                 for name, launcher in LAUNCHERS.items():
                     overrides.impl(name, wrap(launcher), "CPU", allow_override=True)

@@ -28,7 +28,10 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on
     [
         ("80", "usual"),
         ("90", "usual"),
-        *(pytest.param(number, "wide inference half odd ones", marks=pytest.mark.full) for number in ("80", "90")),
+        *(
+            pytest.param(number, "wide stacks inference half odd ones", marks=pytest.mark.full)
+            for number in ("80", "90")
+        ),
     ],
 )
 def test_triton_kernels_fit_in_shared_memory_and_registers(needs_triton, capability, cases):

@@ -16,7 +16,8 @@ def test_each_op_does_the_work_of_its_rivals():
 
 
 @pytest.mark.parametrize(
-    "stage", [pytest.param(name, marks=pytest.mark.full) for name in ("training", "fine-tuning", "embedding", "compiled")]
+    "stage",
+    [pytest.param(name, marks=pytest.mark.full) for name in ("training", "fine-tuning", "embedding", "compiled")],
 )
 def test_other_timings(stage):
     with ops.backend("auto"):

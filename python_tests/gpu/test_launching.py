@@ -73,6 +73,7 @@ def test_no_launch_code_reads_a_tensor(emulated):
         train_layer(*[tensor.requires_grad_() for tensor in layer()]).sum().backward()
         maps, vectors = torch.randn(2, 3, 4, 4, requires_grad=True), [torch.rand(3) for _ in range(4)]
         ops.bn_pool_relu(maps, *vectors, skip=maps, pool="floor").sum().backward()
+        ops.grouped_conv(maps, torch.randn(6, 1, 3, 3, requires_grad=True), 3).sum().backward()
     assert mode.entered == set(LAUNCHERS)
 
 

@@ -3,6 +3,6 @@
 Importing this registers them. Triton is slow to import, so that is left to the first call that needs it.
 """
 
-from fsl_fast.ops.gpu import dn4, normalisation, projection, prototype, solvers, transduction
+from fsl_fast.ops.gpu import dn4, grouped_convolution, normalisation, projection, prototype, solvers, transduction
 
-__all__ = ["dn4", "normalisation", "projection", "prototype", "solvers", "transduction"]
+__all__ = ["dn4", "grouped_convolution", "normalisation", "projection", "prototype", "solvers", "transduction"]

@@ -46,6 +46,10 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def channels_last(maps: Tensor) -> Tensor:
+    return maps.contiguous(memory_format=torch.channels_last)
+
+
 def slices(episodes: int, bytes_each: int, budget: int) -> list[slice]:
     """Runs of episodes whose scratch memory fits the budget, or single ones."""
     step = max(1, budget // bytes_each)

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from fsl_fast.ops.gpu import obstacles
-from fsl_fast.ops.gpu.launching import gpu_kernel
+from fsl_fast.ops.gpu.launching import channels_last, gpu_kernel
 from fsl_fast.ops.normalisation import allocate, allocate_gradients
-
-
-def _channels_last(maps: Tensor) -> Tensor:
-    return maps.contiguous(memory_format=torch.channels_last)
 
 
 def _window_side(pool: str) -> int:
@@ -25,7 +20,7 @@ def bn_pool_relu(
     from fsl_fast.kernels.bn_pool_relu import forward, statistics
 
     y, mean, var = allocate(z, gamma, beta, skip, slope, pool, eps)
-    z, skip = _channels_last(z), None if skip is None else _channels_last(skip)
+    z, skip = channels_last(z), None if skip is None else channels_last(skip)
     statistics(z, mean, var)
     forward(z, skip, (gamma.contiguous(), beta.contiguous(), mean, var), slope, _window_side(pool), eps, y)
     return y, mean, var
@@ -47,7 +42,7 @@ def bn_pool_relu_backward(
     from fsl_fast.kernels.bn_pool_relu import backward
 
     gradients = allocate_gradients(grad, z, gamma, beta, skip)
-    maps = _channels_last(grad), _channels_last(z), None if skip is None else _channels_last(skip)
+    maps = channels_last(grad), channels_last(z), None if skip is None else channels_last(skip)
     layer = gamma.contiguous(), beta.contiguous(), mean.contiguous(), var.contiguous()
     backward(*maps, layer, slope, _window_side(pool), eps, *gradients)
     return gradients

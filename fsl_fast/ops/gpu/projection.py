@@ -43,7 +43,10 @@ def linear_bn_relu(
     if z.numel():
         vectors = _vectors(bias, gamma, beta, mean, var)
         forward(x.contiguous(), origin, weight.contiguous(), vectors, training, eps, y, z)
-    true_mean.copy_(mean if origin is None else mean + (weight * origin).sum(1))
+    if origin is None:
+        true_mean.copy_(mean)
+    else:
+        torch.addmv(mean, weight, origin, out=true_mean)
     return y, z, mean, var, true_mean
 
 

@@ -33,37 +33,43 @@ class CudaGraphStep:
         self.step, self.state, self.device = step, state, device
         self.stream = torch.cuda.Stream(device)  # a graph keeps the cuBLAS workspace of its stream, so it stays there
         self.pool = torch.cuda.graph_pool_handle()  # its graphs never run at once, and so share their memory
-        self.first_inputs: dict[Hashable, Any] = {}
         self.graphs: dict[Hashable, _Graph] = {}
-        self.failure = ""
+        self.checked: set[Hashable] = set()
+        self.failed = False
 
     def __call__(self, inputs: Any, *options: Hashable) -> Outputs:
         key = *options, *(tensor.shape for tensor in _tensors_in(inputs))
         with _on(self.stream):
-            if key in self.first_inputs:
-                self._add_graph(key, inputs, options)
-            elif key not in self.graphs and not self.failure:
-                # The first step is eager, since compiling and timing kernels cannot be captured.
-                self.first_inputs[key] = copy.deepcopy(inputs)
-            return self.graphs[key](inputs) if key in self.graphs else self.step(inputs, *options)
+            if key in self.graphs and key not in self.checked:
+                with self._falling_back():
+                    self._check(self.graphs[key], inputs, options)
+                    self.checked.add(key)
+            if key in self.graphs:
+                return self.graphs[key](inputs)
+            outputs = self.step(inputs, *options)  # before any capture, which could not hold compiling or timing
+            if not self.failed:
+                with self._falling_back():
+                    self.graphs[key] = _Graph(self.step, copy.deepcopy(inputs), options, self.pool)
+            return outputs
 
-    def _add_graph(self, key: Hashable, inputs: Any, options: tuple[Hashable, ...]) -> None:
-        """It is captured on the first inputs and checked on these, which shows any value that it has frozen."""
+    def _check(self, graph: _Graph, inputs: Any, options: tuple[Hashable, ...]) -> None:
+        """On the step after the captured one, which shows a value that the graph has frozen."""
+        with self._undone():
+            wanted = self._outcome(lambda: self.step(inputs, *options))
+        with self._undone():
+            found = self._outcome(lambda: graph(inputs))
+        if not _agree(found, wanted):
+            raise RuntimeError("its results differ from an eager step's")
+
+    @contextmanager
+    def _falling_back(self) -> Iterator[None]:
         try:
-            with self._undone():
-                wanted = self._outcome(lambda: self.step(inputs, *options))
-            graph = _Graph(self.step, self.first_inputs.pop(key), options, self.pool)
-            with self._undone():
-                found = self._outcome(lambda: graph(inputs))
+            yield
         except Exception as error:  # a fault of the step itself comes again in the eager one
-            self.failure = "it needs more memory" if out_of_memory(error) else _first_cause(error)
-        else:
-            self.graphs[key] = graph
-            self.failure = "" if _agree(found, wanted) else "its results differ from an eager step's"
-        if self.failure:
+            self.failed = True
             self.graphs.clear()
-            self.first_inputs.clear()
-            logger.warning(f"Steps will run without a CUDA graph, which is slower: {self.failure}")
+            reason = "it needs more memory" if out_of_memory(error) else _first_cause(error)
+            logger.warning(f"Steps will run without a CUDA graph, which is slower: {reason}")
 
     def _outcome(self, take_step: Callable[[], Outputs]) -> list[Tensor]:
         """The step's outputs, and how it changed the state."""

@@ -3,6 +3,7 @@
 import torch
 from torch.utils._pytree import tree_map_only
 
+from fsl_fast.ops import grouped_convolution
 from python_tests.gpu.pretend import generators
 
 aten = torch.ops.aten
@@ -53,11 +54,19 @@ def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
     return aten._scaled_dot_product_attention_math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
 
 
+def grouped_conv_backward(grad, x, weight, groups, *wanted):
+    geometry = [1, 1], [weight.shape[2] // 2] * 2, [1, 1], False, [0, 0], groups
+    dx, dweight, _ = aten.convolution_backward(grad, x, weight.to(x.dtype), None, *geometry, [True, True, False])
+    return dx, dweight.to(weight.dtype)
+
+
 PRODUCTS = aten.convolution, aten.convolution_backward, aten.mm, aten.bmm, aten.addmm, aten.baddbmm
 # Any other op, ours included, runs its CPU kernel. A test may plant a faulty one here.
 KERNELS = {
     aten._thnn_fused_lstm_cell.default: lstm_cell,
     aten._thnn_fused_lstm_cell_backward_impl.default: lstm_cell_backward,
+    grouped_convolution.operator: grouped_convolution.reference,
+    grouped_convolution.backward_operator: grouped_conv_backward,
     aten.native_dropout.default: dropout,
     **{product.default: with_float32_sums(product.default) for product in PRODUCTS},
 }
