@@ -143,15 +143,29 @@ TIMINGS: dict[str, Callable[[str, float], Iterator[Row]]] = {
 
 def stages(rehearse: bool) -> Iterator[tuple[str, list[str], int]]:
     """Each one's name, command and most seconds."""
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "python_tests/gpu"]
-    workers = ["-n", "6"] if importlib.util.find_spec("xdist") and not rehearse else []
+    pytest = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--show-capture=no",
+        "-p",
+        "no:benchmark",
+        "python_tests/gpu",
+    ]
+    workers = (
+        ["-n", "logical", "--maxprocesses", "16", "--dist", "worksteal"]
+        if importlib.util.find_spec("xdist") and not rehearse
+        else []
+    )
 
     def timing(name: str, limit: int) -> tuple[str, list[str], int]:
         return name, [sys.executable, __file__, "--timing", name, *["--rehearse"] * rehearse], limit
 
     yield "build", [sys.executable, "setup.py", "build_ext", "--inplace"], 120
     yield "tests", [*pytest, *workers, "-m", "hardware and not full"], 110
-    yield from (timing("ops", 60), timing("fine-tuning", 70), timing("training", 30))
+    yield from (timing("ops", 60), timing("training", 80), timing("fine-tuning", 130), timing("embedding", 80))
     if sanitizer := shutil.which("compute-sanitizer"):
         chosen = ["-m", "hardware and not full", "-k", "doctor or prototypes or transduction or solvers"]
         for tool in "memcheck", "racecheck":
@@ -159,7 +173,7 @@ def stages(rehearse: bool) -> Iterator[tuple[str, list[str], int]]:
             command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, f"--tool={tool}", "--error-exitcode=1"]
             scope = ["--kernel-name", "kns=3fsl"] if tool == "racecheck" else ["--report-api-errors=no"]
             yield tool, [*command, *scope, *pytest, *chosen], 45
-    yield from (timing("compiled", 90), timing("large-shapes", 30))
+    yield from (timing("large-shapes", 30), timing("compiled", 90))
     yield "long-tests", [*pytest, *workers, "-m", "hardware and full"], TOTAL_SECONDS
 
 

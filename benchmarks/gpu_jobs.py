@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -31,6 +31,10 @@ Row = dict[str, Any]
 DINO = "vit_small_patch14_dinov2.lvd142m"
 CORES = min(16, multiprocessing.cpu_count())
 TO_INPUT = [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)]
+
+
+class Enough(Exception):
+    pass
 
 
 def now() -> float:
@@ -68,15 +72,17 @@ def jpeg_files(classes: int, each: int, size: tuple[int, int]) -> Iterator[Path]
 
 
 @contextmanager
-def times_of(owner: type, method: str) -> Iterator[list[float]]:
-    """When each call of the method returned."""
+def times_of(owner: type, method: str, most: int = -1) -> Iterator[list[float]]:
+    """When each call of the method returned. The block ends after `most` calls."""
     times, plain = [], getattr(owner, method)
 
     def timed(*arguments: Any) -> None:
         plain(*arguments)
         times.append(time.perf_counter())
+        if len(times) == most:
+            raise Enough
 
-    with mock.patch.object(owner, method, timed):
+    with mock.patch.object(owner, method, timed), suppress(Enough):
         yield times
 
 
@@ -149,13 +155,12 @@ def time_training(device: str) -> Iterator[Row]:
     yield {"case": "rfs on resnet12", "ms": ms, "gpu_busy": share, "speed_up": ratio, "target": 3, "target_met": met}
 
 
-def time_fine_tuning(device: str, epochs: int = 100) -> Iterator[Row]:
-    """Ours is all of `eval` for an episode, after the first group. The plain loop's time is for its steps alone."""
+def time_fine_tuning(device: str) -> Iterator[Row]:
+    """Ours is all of `eval` for an episode, once it is under way. The plain loop's time is for its steps alone."""
     import fsl_fast
-    from fsl_fast.adapt.memory import MOST_AT_ONCE
     from fsl_fast.store.results import Journal
 
-    size, epochs, group = (16, 1, 1) if device == "cpu" else (84, epochs, MOST_AT_ONCE)
+    size, epochs, timed = (16, 1, 1) if device == "cpu" else (84, 100, 16)
     network = nn.Sequential(peers.resnet12(mct=True), nn.Linear(512, 5)).to(device)
     support, labels = torch.randn(25, 3, size, size, device=device), torch.arange(25, device=device) % 5
 
@@ -179,10 +184,10 @@ def time_fine_tuning(device: str, epochs: int = 100) -> Iterator[Row]:
             folder, folder.parent / "run", method="tmhfs", way=5, image_size=size, steps=0, device=device
         )
         for precision in "float32", "bfloat16":
-            with times_of(Journal, "extend") as times:
+            with times_of(Journal, "extend", timed + 1) as times:
                 options = {"adapter": f"finetune:epochs={epochs}", "precision": precision, "device": device}
-                fsl_fast.evaluate(run, folder, episodes=2 * group, **options)
-            seconds = {"ours": (times[-1] - times[group - 1]) / group, "plain": sequential}
+                fsl_fast.evaluate(run, folder, **options)
+            seconds = {"ours": (times[-1] - times[0]) / timed, "plain": sequential}
             ratio = seconds["plain"] / seconds["ours"]
             row = {"seconds": seconds, "speed_up": ratio, "target": 20, "target_met": ratio >= 20}
             yield {"case": f"tmhfs in {precision}", **row}

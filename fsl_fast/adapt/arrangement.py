@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fsl_fast.adapt.lane import Lane, Start, train_side_by_side
+from fsl_fast.adapt.lane import Lane, Start
+from fsl_fast.adapt.schedule import train
 from fsl_fast.adapt.stack import can_stack, draws_from_common_stream
 from fsl_fast.backbones import Backbone
 from fsl_fast.common.parts import seeded
@@ -47,7 +48,7 @@ def _of_width(width: int, episodes: int) -> Arrangement:
 
 
 def _fastest_width(backbone: Backbone, like: Start, batch: int, episodes: int) -> int:
-    """cuDNN's grouped convolutions win on small networks, and on large ones lose to a stream for each episode."""
+    """Stacks win where our grouped convolution takes the layers. cuDNN's may lose to a stream for each episode."""
     if not can_stack(backbone, like.support_set.support.shape[-1]):
         return 1
     with seeded(0, backbone.device):  # a verdict must not depend on the user's images
@@ -70,12 +71,12 @@ def _trial(backbone: Backbone, start: Start, batch: int, arrangement: Arrangemen
 
     def seconds(steps: int) -> float:
         began = time.perf_counter()
-        train_side_by_side(lanes, [replace(start, order=start.order.expand(steps, -1))] * episodes, batch)
+        train(lanes, [replace(start, order=start.order.expand(steps, -1))] * episodes, batch)
         torch.cuda.synchronize(backbone.device)
         return (time.perf_counter() - began) / episodes
 
     seconds(1)
-    adapted = lanes[-1].stack.state_of(arrangement.width - 1)
+    adapted = lanes[-1].stack.states()[-1]
     changes = [adapted[name] - before.detach() for name, before in backbone.named_parameters() if before.ndim > 1]
     seconds(3)  # captures the graphs
     return seconds(2 * TIMED_STEPS) - seconds(TIMED_STEPS), changes

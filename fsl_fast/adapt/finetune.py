@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 
 import torch
 
+from fsl_fast.adapt import schedule
 from fsl_fast.adapt.arrangement import arrange
 from fsl_fast.adapt.base import Adapter, SupportSet, batch_norms
-from fsl_fast.adapt.lane import Lane, Start, train_side_by_side
+from fsl_fast.adapt.lane import Lane, Start
 from fsl_fast.adapt.memory import group_size
 from fsl_fast.backbones import VECTOR, Backbone
 from fsl_fast.common.errors import InputError, out_of_memory
@@ -58,29 +60,27 @@ class FineTune(Adapter):
         if (first := next(waiting, None)) is None:
             return
         ((width,),) = backbone.shapes([VECTOR], first.support.shape[-1])
-        starts: Iterator[Start] = (self.draw(one, width) for one in chain([first], waiting))
-        at_once, lanes = group_size(backbone, first, self.batch), list[Lane]()
-        while group := list(islice(starts, at_once)):
-            try:
-                lanes = lanes or self.make_lanes(backbone, group[0], len(group))
-                at_once = len(lanes) * lanes[0].count
-                # Only a network that is alone here draws from torch's common stream.
-                with seeded(group[0].dropout_seed + 1, backbone.device):
-                    train_side_by_side(lanes, group[:at_once], self.batch)
-            except RuntimeError as error:
-                if len(group) == 1 or not out_of_memory(error):
-                    raise
-                at_once, lanes, starts = len(group) // 2, [], chain(group, starts)
-                continue
-            if group[at_once:]:
-                starts = chain(group[at_once:], starts)
-            for place in range(len(group[:at_once])):
-                lane, episode = divmod(place, lanes[0].count)
-                yield lanes[lane].adapted(episode)
+        starts = (self.draw(one, width) for one in chain([first], waiting))
+        group = list(islice(starts, group_size(backbone, first, self.batch)))
+        lanes = self.lanes_for(backbone, group[0], len(group))
+        run = schedule.overlapped if lanes[0].graph else schedule.in_turn
+        yield from run(lanes, chain(group, starts), self.batch)
 
-    def make_lanes(self, backbone: Backbone, like: Start, episodes: int) -> list[Lane]:
-        count, width, captured = arrange(backbone, like, self.batch, episodes)
-        return [Lane(backbone, like, width, (self.rate_for(backbone), self.head_lr), captured) for _ in range(count)]
+    def lanes_for(self, backbone: Backbone, like: Start, episodes: int) -> list[Lane]:
+        """For so many episodes at once, or half as many until an epoch of them fits in memory."""
+        try:
+            count, width, captured = arrange(backbone, like, self.batch, episodes)
+            lanes = [
+                Lane(backbone, like, width, (self.rate_for(backbone), self.head_lr), captured) for _ in range(count)
+            ]
+            if count * width > 1:
+                schedule.train(lanes, [replace(like, order=like.order[:1])] * (count * width), self.batch)
+            return lanes
+        except RuntimeError as error:
+            if episodes == 1 or not out_of_memory(error):
+                raise
+            lanes = []  # frees them
+        return self.lanes_for(backbone, like, episodes // 2)
 
     @torch.no_grad()
     def draw(self, support_set: SupportSet, width: int) -> Start:

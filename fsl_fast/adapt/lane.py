@@ -51,7 +51,7 @@ class Lane:
             self.optimizer.state[parameter]["momentum_buffer"] = velocity
         self.graph = CudaGraphStep(self._step, self._state, backbone.device) if captured else None
 
-    def train(self, starts: Sequence[Start], batch: int) -> Iterator[None]:
+    def steps(self, starts: Sequence[Start], batch: int) -> Iterator[None]:
         """Takes a step for each item that is asked for, so that several lanes can take turns."""
         self._restart(starts)
         orders = to_device(torch.stack([start.order for start in starts], 2), self.backbone.device)
@@ -66,9 +66,16 @@ class Lane:
         if self.graph:
             torch.cuda.current_stream(self.backbone.device).wait_stream(self.graph.stream)
 
-    def adapted(self, episode: int) -> Backbone:
-        body = self.stack.copy_into(copy.deepcopy(self.backbone), episode)
-        return Classified(body, self.weight[episode], self.bias[episode]).eval()
+    def results(self) -> Iterator[Backbone]:
+        """The episodes' networks, which stay as they are when the lane trains again. Each is built when asked for."""
+        states, weights, biases = self.stack.states(), self.weight.detach().clone(), self.bias.detach().clone()
+
+        def adapted(state: dict[str, Tensor], weight: Tensor, bias: Tensor) -> Backbone:
+            body = copy.deepcopy(self.backbone)
+            body.load_state_dict(state)
+            return Classified(body, weight, bias).eval()
+
+        return map(adapted, states, weights, biases)
 
     @torch.no_grad()
     def _restart(self, starts: Sequence[Start]) -> None:
@@ -101,12 +108,3 @@ class Lane:
 
 def _tensors_of(start: Start) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return start.support_set.support, start.support_set.labels, start.weight, start.bias
-
-
-def train_side_by_side(lanes: Sequence[Lane], starts: Sequence[Start], batch: int) -> None:
-    """Fills the lanes in order. The last one in use repeats an episode, if there are too few to fill it."""
-    width = lanes[0].count
-    filled = [*starts, *[starts[-1]] * (-len(starts) % width)]
-    stacks = [filled[first : first + width] for first in range(0, len(filled), width)]
-    for _ in zip(*(lane.train(stack, batch) for lane, stack in zip(lanes, stacks, strict=False)), strict=True):
-        pass

@@ -15,7 +15,7 @@ from fsl_fast.common.parts import seeded
 from fsl_fast.common.transfers import free_bytes
 
 # By then every layer fills a large GPU. More would only add to the work that an interruption loses.
-MOST_AT_ONCE = 16
+MOST_AT_ONCE = 32
 # The rest is for cuDNN's workspaces, and for embedding and scoring the finished episodes.
 SHARE_OF_FREE_MEMORY = 0.6
 
@@ -32,7 +32,9 @@ def group_size(backbone: Backbone, like: SupportSet, batch: int) -> int:
 
 
 def fitting(free: int, each: int) -> int:
-    return max(1, min(MOST_AT_ONCE, int(SHARE_OF_FREE_MEMORY * free / each)))
+    """A power of two, so that a job mostly finds the verdicts that an earlier one left for its shapes."""
+    room = max(1, min(MOST_AT_ONCE, int(SHARE_OF_FREE_MEMORY * free / each)))
+    return 2 ** (room.bit_length() - 1)
 
 
 def kept_for_gradient(network: Backbone, images: Tensor) -> dict[int, int]:
@@ -54,5 +56,5 @@ def episode_bytes(backbone: Backbone, size: int, batch: int, images: int) -> int
     minibatch = next(network.parameters()).new_zeros(batch, 3, size, size)
     kept = kept_for_gradient(network, minibatch)
     # What is kept includes the weights. There is a gradient for each part of it, and a graph is checked beside an eager
-    # step. A support image is held as numbers twice, and as bytes with its share of the queries.
-    return 4 * sum(kept.values()) + 3 * images * minibatch[0].nbytes
+    # step. Three groups' images are held at once, as numbers and, with the queries, as bytes.
+    return 4 * sum(kept.values()) + 6 * images * minibatch[0].nbytes

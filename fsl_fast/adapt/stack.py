@@ -51,13 +51,11 @@ class Stack(nn.Module):
         for key, x in self.wide.state_dict().items():
             (x.unflatten(0, (self.count, -1)) if x.ndim else x).copy_(given[key])
 
-    def state_of(self, episode: int) -> dict[str, Tensor]:
-        """One episode's weights and statistics. Counters of steps are common to all."""
-        return {key: x.chunk(self.count)[episode] if x.ndim else x for key, x in self.wide.state_dict().items()}
-
-    def copy_into(self, backbone: Backbone, episode: int) -> Backbone:
-        backbone.load_state_dict(self.state_of(episode))
-        return backbone
+    def states(self) -> list[dict[str, Tensor]]:
+        """A copy of each episode's weights and statistics. Counters of steps are common to all."""
+        state = self.wide.state_dict()
+        shares = [x.clone().chunk(self.count) if x.ndim else [x.clone()] * self.count for x in state.values()]
+        return [dict(zip(state, own, strict=True)) for own in zip(*shares, strict=True)]
 
 
 def _widen(network: nn.Module, count: int) -> None:

@@ -112,6 +112,7 @@ def _start_process(work: Callable[[int], bytes]) -> None:
     _inherited_work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.nice(5)  # the parent's one thread feeds the GPU, and must not wait for a core
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -72,7 +72,7 @@ class Bank:
         """Of those images that the bank lacks. Another process may have added some since `missing` was asked."""
         records = np.zeros((len(digests), self.record_bytes), np.uint8)
         for column, feature in zip(self._columns(records), features, strict=True):
-            column.copy_(feature)
+            column.numpy()[...] = feature.numpy()  # torch's threads would spin on the cores that decode images
         for digest, record in zip(digests, records, strict=True):
             record[KEY].data[:] = _key(digest)
             record[CHECKSUM].data[:] = _checksum(record)

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 # Several waves of a large GPU, up to which a weight's gradient is split over the pixels.
-PROGRAMS = 528
+WARPS = 2112
 TURNED_SIDE = 64
 
 
@@ -161,7 +161,7 @@ def _gradient_tile(entries: int, outputs: int, element_size: int) -> Tile:
     if entries <= 32:
         return Tile(32, 64, 64, 4, 3)
     if element_size == 4:  # with two warps Triton takes the older instruction, which reads float32 across the sum
-        return Tile(128, 64, 16, 2, 4)
+        return Tile(64, 128, 16, 2, 4) if outputs % 128 == 0 else Tile(128, 64, 16, 2, 4)
     return _product_tile(entries, outputs, element_size)
 
 
@@ -179,7 +179,7 @@ def weight_gradient(grad: Tensor, x: Tensor, groups: int, gradient: Tensor) -> N
     pixels, outputs, (inputs, size) = images * height * width, len(gradient) // groups, gradient.shape[1:3]
     tile = _gradient_tile(size * size * inputs, outputs, x.element_size())
     tiles = groups * triton.cdiv(size * size * inputs, tile.rows) * triton.cdiv(outputs, tile.columns)
-    rounds = triton.cdiv(pixels, tile.depth * max(1, PROGRAMS // tiles))
+    rounds = triton.cdiv(pixels, tile.depth * max(1, WARPS // (tiles * tile.warps)))
     splits = triton.cdiv(pixels, tile.depth * rounds)
     parts = gradient if splits == 1 else x.new_empty(splits, gradient.numel(), dtype=torch.float32)
     shape = height, width, inputs, outputs, size, *tile[:3]

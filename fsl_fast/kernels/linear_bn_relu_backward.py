@@ -110,7 +110,8 @@ def _narrow(
         if dx is not None:
             _store(dx, i, inputs, rows, INPUTS, tl.dot(dz, matrix, input_precision="tf32x3"))
         if parts is not None:
-            part = tl.dot(tl.trans(dz), _load(x, i, inputs, rows, INPUTS), part, input_precision="tf32x3")
+            # Tensor cores read float32 slowly across the sum.
+            part = tl.dot(tl.trans(dz), _load(x, i, inputs, rows, INPUTS), part, input_precision="ieee")
     if parts is not None:
         _store(parts + tl.program_id(0) * (OUTPUTS * INPUTS), outputs[:, None], inputs, OUTPUTS, INPUTS, part)
 

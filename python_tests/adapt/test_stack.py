@@ -7,10 +7,11 @@ from torch.testing import assert_close
 
 import fsl_fast
 from fsl_fast import InputError, adapt, backbones
-from fsl_fast.adapt import finetune, lane, memory
+from fsl_fast.adapt import lane, memory, schedule
 from fsl_fast.adapt.chance import DropoutNoise, StackedDropBlock, StackedDropout
 from fsl_fast.adapt.stack import can_stack
 from fsl_fast.backbones.layers import DropBlock
+from fsl_fast.evaluation import scoring
 
 CPU = torch.device("cpu")
 
@@ -56,9 +57,9 @@ def states(networks):
 def test_each_episode_of_a_group_equals_its_run_alone(name, size, options, stacks):
     backbone, support_sets = make_backbone(name, **options), make_support_sets(2, size)
     adapter = adapt.create("finetune", epochs=1, lr=0.001)
-    with mock.patch.object(finetune, "train_side_by_side", wraps=finetune.train_side_by_side) as fit:
+    with mock.patch.object(lane, "Stack", wraps=lane.Stack) as stack:
         together = states(adapter.each(backbone, support_sets))
-    assert fit.call_count == (1 if stacks else 2)
+    assert len(stack.call_args.args[1]) == (2 if stacks else 1)
     assert_close(together, states(adapter(backbone, support_set) for support_set in support_sets), rtol=1e-9, atol=1e-9)
 
 
@@ -113,22 +114,30 @@ def test_a_lane_keeps_nothing_of_the_episodes_before():
     assert_close(last, adapter(backbone, support_sets[-1]).state_dict(), rtol=1e-9, atol=1e-9)
 
 
+def test_overlapped_groups_equal_groups_in_turn(monkeypatch):
+    backbone, support_sets = make_backbone("conv64f", dropout=0.2), make_support_sets(7, 16)
+    adapter = adapt.create("finetune", epochs=2)
+    wanted = states(adapter.each(backbone, support_sets))
+    monkeypatch.setattr(schedule, "in_turn", schedule.overlapped)
+    assert_close(states(adapter.each(backbone, support_sets)), wanted, rtol=0, atol=0)
+
+
 def test_a_group_that_runs_out_of_memory_is_halved_and_gives_the_same(monkeypatch):
     backbone, support_sets = make_backbone("conv64f", dropout=0.2), make_support_sets(4, 16)
     adapter, sizes = adapt.create("finetune", epochs=2), []
     wanted = states(adapter.each(backbone, support_sets))
 
-    def train(lanes, starts, batch):
+    def train(lanes, starts, batch, plain=schedule.train):
         sizes.append(len(starts))
-        lane.train_side_by_side(lanes, starts, batch)
+        plain(lanes, starts, batch)
         if len(starts) > room:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(finetune, "train_side_by_side", train)
+    monkeypatch.setattr(schedule, "train", train)
     monkeypatch.setenv("FSL_FAST_GROUP", "4")
     room = 3
     assert_close(states(adapter.each(backbone, support_sets)), wanted, rtol=1e-9, atol=1e-9)
-    assert sizes == [4, 2, 2]
+    assert sizes == [4, 2, 2, 2]
     room = 0
     with pytest.raises(torch.OutOfMemoryError):
         next(adapter.each(backbone, support_sets))
@@ -139,7 +148,7 @@ def test_the_group_follows_the_free_memory(monkeypatch):
     each = memory.episode_bytes(backbone, 32, 4, 100)
     first_maps, pixels = 4 * 64 * 32 * 32 * 4, 100 * 3 * 32 * 32 * 4
     assert 2 * first_maps + pixels < each < memory.episode_bytes(backbone, 32, 8, 100)
-    assert [memory.fitting(room * each, each) for room in (0, 11, 1000)] == [1, 6, memory.MOST_AT_ONCE]
+    assert [memory.fitting(room * each, each) for room in (0, 11, 1000)] == [1, 4, memory.MOST_AT_ONCE]
 
     (like,) = make_support_sets(1, 32)
     monkeypatch.delenv("FSL_FAST_GROUP")
@@ -157,20 +166,21 @@ def test_eval_stores_each_episode_of_a_group_and_continues_within_one(small_run,
     monkeypatch.delenv("FSL_FAST_GROUP")
     alone = evaluate(None)
     monkeypatch.setenv("FSL_FAST_GROUP", "3")
-    groups, copies = [], iter(range(100))
+    groups, records = [], iter(range(100))
 
-    class Interrupted(lane.Stack):
+    class Counted(lane.Stack):
         def restart(self, backbone, seeds):
             groups.append(len(set(seeds)))
             super().restart(backbone, seeds)
 
-        def copy_into(self, backbone, episode):
-            if next(copies) == 2:
-                raise KeyboardInterrupt
-            return super().copy_into(backbone, episode)
+    def record(trial, scores, plain=scoring.Trial.record):
+        if next(records) == 2:
+            raise KeyboardInterrupt
+        plain(trial, scores)
 
-    monkeypatch.setattr(lane, "Stack", Interrupted)
+    monkeypatch.setattr(lane, "Stack", Counted)
+    monkeypatch.setattr(scoring.Trial, "record", record)
     with pytest.raises(KeyboardInterrupt):
         evaluate(tmp_path)
     assert evaluate(tmp_path)[0]["per_episode"] == alone[0]["per_episode"]
-    assert groups == [3, 3, 1]
+    assert groups == [1, 3, 1, 3, 1]  # each job first tries its lane on one episode

@@ -100,7 +100,7 @@ def test_pretend_eval_of_an_adapter(name, runs, stripes):
     scores, found = evaluate(run, stripes, "cuda", **options)
     assert_close(scores, evaluate(run, stripes, "cpu", **options)[0], rtol=1e-3, atol=1e-3)
     capturing = [wait for wait in found if wait.place.startswith("ops/gpu/replay.py")]
-    assert len(capturing) <= 3 * EPISODES  # to make and check a graph for each lane, and here an episode has its own
+    assert len(capturing) <= 4 * EPISODES  # to make and check each lane's two graphs, and here an episode has a lane
     # An episode's scores are read, and for fine-tuning its labels.
     assert len(found) - len(capturing) <= EPISODES * (2 if name == "finetune" else 1)
 
