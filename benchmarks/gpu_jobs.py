@@ -78,7 +78,8 @@ def times_of(owner: type, method: str, most: int = -1) -> Iterator[list[float]]:
 
     def timed(*arguments: Any) -> None:
         plain(*arguments)
-        times.append(time.perf_counter())
+        # At both ends the GPU finishes its queue, or work that the host has only launched would count as done.
+        times.append(now() if len(times) in (0, most - 1) else time.perf_counter())
         if len(times) == most:
             raise Enough
 
@@ -185,7 +186,7 @@ def time_fine_tuning(device: str) -> Iterator[Row]:
         )
         for precision in "float32", "bfloat16":
             with times_of(Journal, "extend", timed + 1) as times:
-                options = {"adapter": f"finetune:epochs={epochs}", "precision": precision, "device": device}
+                options = {"adapter": f"finetune:epochs={epochs},precision={precision}", "device": device}
                 fsl_fast.evaluate(run, folder, **options)
             seconds = {"ours": (times[-1] - times[0]) / timed, "plain": sequential}
             ratio = seconds["plain"] / seconds["ours"]

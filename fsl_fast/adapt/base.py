@@ -22,7 +22,6 @@ class SupportSet:
     ways: int
     seed: int
     queries: Tensor | None = None  # given to a transductive adapter only
-    precision: str = "float32"  # in which a GPU may train
 
 
 class Adapter(Part):

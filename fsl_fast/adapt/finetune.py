@@ -6,13 +6,14 @@ import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
+from typing import Any, ClassVar, Literal
 
 import torch
 
 from fsl_fast.adapt import schedule
 from fsl_fast.adapt.arrangement import arrange
 from fsl_fast.adapt.base import Adapter, SupportSet, batch_norms
-from fsl_fast.adapt.lane import Lane, Start
+from fsl_fast.adapt.lane import Descent, Lane, Start
 from fsl_fast.adapt.memory import group_size
 from fsl_fast.backbones import VECTOR, Backbone
 from fsl_fast.common.errors import InputError, out_of_memory
@@ -29,11 +30,20 @@ class FineTune(Adapter):
     each one's start, order and dropout come from its own seed, so its neighbours change nothing but rounding.
     """
 
+    unrecorded: ClassVar[dict[str, Any]] = {"precision": "float32"}
+
     def __init__(
-        self, *, epochs: Count = 100, batch: Count = 4, lr: float | None = None, head_lr: float = 0.01
+        self,
+        *,
+        epochs: Count = 100,
+        batch: Count = 4,
+        lr: float | None = None,
+        head_lr: float = 0.01,
+        precision: Literal["float32", "bfloat16"] = "float32",
     ) -> None:
         super().__init__()
         self.epochs, self.batch, self.lr, self.head_lr = epochs, batch, lr, head_lr
+        self.precision = precision
 
     def check(self, backbone: Backbone, size: int, ways: int) -> None:
         try:
@@ -64,17 +74,16 @@ class FineTune(Adapter):
         group = list(islice(starts, group_size(backbone, first, self.batch)))
         lanes = self.lanes_for(backbone, group[0], len(group))
         run = schedule.overlapped if lanes[0].graph else schedule.in_turn
-        yield from run(lanes, chain(group, starts), self.batch)
+        yield from run(lanes, chain(group, starts))
 
     def lanes_for(self, backbone: Backbone, like: Start, episodes: int) -> list[Lane]:
         """For so many episodes at once, or half as many until an epoch of them fits in memory."""
+        descent = Descent(self.batch, self.rate_for(backbone), self.head_lr, self.precision)
         try:
-            count, width, captured = arrange(backbone, like, self.batch, episodes)
-            lanes = [
-                Lane(backbone, like, width, (self.rate_for(backbone), self.head_lr), captured) for _ in range(count)
-            ]
+            count, width, captured = arrange(backbone, like, descent, episodes)
+            lanes = [Lane(backbone, like, width, descent, captured) for _ in range(count)]
             if count * width > 1:
-                schedule.train(lanes, [replace(like, order=like.order[:1])] * (count * width), self.batch)
+                schedule.train(lanes, [replace(like, order=like.order[:1])] * (count * width))
             return lanes
         except RuntimeError as error:
             if episodes == 1 or not out_of_memory(error):

@@ -31,37 +31,50 @@ class Start:
     dropout_seed: int
 
 
+@dataclass(frozen=True)
+class Descent:
+    """How episodes are trained."""
+
+    batch: int
+    lr: float
+    head_lr: float
+    precision: str
+
+
 class Lane:
-    def __init__(
-        self, backbone: Backbone, like: Start, count: int, rates: tuple[float, float], captured: bool = False
-    ) -> None:
-        """For `count` episodes of the shape of `like`. `rates` are the backbone's and the classifier's."""
-        self.backbone, self.count = backbone, count
+    def __init__(self, backbone: Backbone, like: Start, count: int, descent: Descent, captured: bool) -> None:
+        """For `count` episodes of the shape of `like`."""
+        self.backbone, self.count, self.batch = backbone, count, descent.batch
         self.stack = Stack(backbone, [0] * count)
-        self.mixed = like.support_set.precision == "bfloat16" and backbone.device.type == "cuda"
+        self.mixed = descent.precision == "bfloat16"
         self.episodes = torch.arange(count, device=backbone.device)
         self.support, self.labels, self.weight, self.bias = (
             tensor.new_empty(count, *tensor.shape) for tensor in _tensors_of(like)
         )
         classifier = [self.weight.requires_grad_(), self.bias.requires_grad_()]
         self.velocities = [torch.zeros_like(parameter) for parameter in classifier]
-        self.optimizer = torch.optim.SGD(self.stack.parameters(), lr=rates[0])
-        self.optimizer.add_param_group({"params": classifier, "lr": rates[1], "momentum": 0.9, "weight_decay": 0.001})
+        self.optimizer = torch.optim.SGD(self.stack.parameters(), lr=descent.lr)
+        self.optimizer.add_param_group(
+            {"params": classifier, "lr": descent.head_lr, "momentum": 0.9, "weight_decay": 0.001}
+        )
         for parameter, velocity in zip(classifier, self.velocities, strict=True):
             self.optimizer.state[parameter]["momentum_buffer"] = velocity
-        self.graph = CudaGraphStep(self._step, self._state, backbone.device) if captured else None
+        self.graph = CudaGraphStep(backbone.device) if captured else None
 
-    def steps(self, starts: Sequence[Start], batch: int) -> Iterator[None]:
+    def steps(self, starts: Sequence[Start]) -> Iterator[None]:
         """Takes a step for each item that is asked for, so that several lanes can take turns."""
         self._restart(starts)
         orders = to_device(torch.stack([start.order for start in starts], 2), self.backbone.device)
-        minibatches = (chosen for order in orders for chosen in order.split(batch))
+        minibatches = (chosen for order in orders for chosen in order.split(self.batch))
         if self.graph:
             self.graph.stream.wait_stream(torch.cuda.current_stream(self.backbone.device))
         for number, chosen in enumerate(minibatches):
             with self._own_stream(), torch.enable_grad():
                 self.stack.noise_source.redraw(len(chosen))
-                (self.graph or self._step)(chosen, number == 0)
+                if self.graph:
+                    self.graph.take(self._step, self._state, chosen, number == 0)
+                else:
+                    self._step(chosen, number == 0)
             yield
         if self.graph:
             torch.cuda.current_stream(self.backbone.device).wait_stream(self.graph.stream)

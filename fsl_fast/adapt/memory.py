@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fsl_fast.adapt.base import SupportSet
 from fsl_fast.backbones import Backbone
+from fsl_fast.common.memory import free_bytes
 from fsl_fast.common.options import Count, checked
 from fsl_fast.common.parts import seeded
-from fsl_fast.common.transfers import free_bytes
 
 # By then every layer fills a large GPU. More would only add to the work that an interruption loses.
 MOST_AT_ONCE = 32

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fsl_fast.adapt.chance import DropoutNoise, draw_from
 from fsl_fast.backbones import Backbone
 from fsl_fast.common.errors import out_of_memory
-from fsl_fast.common.parts import seeded
+from fsl_fast.common.parts import host_random_state, seeded
 
 
 class Stack(nn.Module):
@@ -73,9 +73,9 @@ def _widen(network: nn.Module, count: int) -> None:
 def draws_from_common_stream(backbone: Backbone, size: int) -> bool:
     """Whether a pass on a GPU has other chance than that of the dropout layers, which each episode draws itself."""
     with seeded(0, backbone.device):
-        before = torch.cuda.get_rng_state(backbone.device)
+        on_gpu, on_host = torch.cuda.get_rng_state(backbone.device), host_random_state()
         Stack(backbone, [0])(next(backbone.parameters()).new_zeros(2, 1, 3, size, size))
-        return not torch.equal(torch.cuda.get_rng_state(backbone.device), before)
+        return host_random_state() != on_host or not torch.equal(torch.cuda.get_rng_state(backbone.device), on_gpu)
 
 
 @torch.no_grad()

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import pickle
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +20,9 @@ from fsl_fast.common.options import complete
 class Part(nn.Module):
     name: str
     options: dict[str, Any]
+    # Options that are newer than stored files, each with the value that changes nothing. At that value it is not
+    # recorded, so that the part keeps its digest.
+    unrecorded: ClassVar[dict[str, Any]] = {}
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "options": self.options}
@@ -36,7 +42,8 @@ P = TypeVar("P", bound=Part)
 def build(name: str, maker: Callable[..., P], options: Mapping[str, Any], *arguments: Any) -> P:
     options = complete(name, maker, options)
     part = maker(*arguments, **options)
-    part.name, part.options = name, options
+    part.name = name
+    part.options = {key: value for key, value in options.items() if (key, value) not in part.unrecorded.items()}
     return part
 
 
@@ -63,3 +70,8 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
             with torch.accelerator.device_index(device.index):  # manual_seed reaches the current device only
                 torch.get_device_module(device).manual_seed(seed)
         yield
+
+
+def host_random_state() -> bytes:
+    """It changes with any draw from torch's generator on the CPU, Python's or NumPy's."""
+    return pickle.dumps([torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()])  # noqa: NPY002

@@ -10,9 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# The rest is for the job's own work, and for other jobs.
-SHARE_FOR_RESIDENT_DATA = 0.25
-
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
     """A plain `to` would wait for all the work that the GPU has queued. A copy from pinned memory joins the queue."""
@@ -59,14 +56,3 @@ def on_host(batches: Iterable[Sequence[Tensor]], device: torch.device) -> Iterat
             yield oldest()
     if copies:
         yield oldest()
-
-
-def free_bytes(device: torch.device) -> int:
-    """Of a GPU's memory, with what torch has set aside and does not use."""
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
-
-
-def fits_on(device: torch.device, size: int) -> bool:
-    """Whether a GPU should keep this many bytes of data for a whole job."""
-    return device.type == "cuda" and size <= SHARE_FOR_RESIDENT_DATA * free_bytes(device)

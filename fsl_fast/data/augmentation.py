@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fsl_fast.common.errors import InputError, look_up
-from fsl_fast.common.transfers import fits_on, stack_on, to_device
+from fsl_fast.common.memory import fits_on
+from fsl_fast.common.transfers import stack_on, to_device
 from fsl_fast.data import transforms
 from fsl_fast.data.image_set import ImageSet
 from fsl_fast.data.workers import in_processes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
 import multiprocessing
 import os
@@ -51,7 +52,10 @@ def in_processes(work: Callable[[T], R], items: Sequence[T], title: str | None =
     may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if not may_fork or _workers() < FEWEST_PROCESSES or len(items) < FEWEST_ITEMS_FOR_PROCESSES:
         return in_threads(work, items, title)
-    return _with_bar(_forked(work, _chunks(items)), len(items), title)
+    try:
+        return _with_bar(_forked(work, _chunks(items)), len(items), title)
+    except (OSError, NotImplementedError):  # no memory to fork in, or a host without semaphores
+        return in_threads(work, items, title)
 
 
 def _workers() -> int:
@@ -70,8 +74,7 @@ def _in_order(pool: Executor, work: Callable[[int], R], count: int) -> Generator
     ahead = CHUNKS_AHEAD * _workers()
     try:
         for number in range(count):
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of a fork beside threads
-                begun.append(pool.submit(work, number))
+            begun.append(pool.submit(work, number))
             if len(begun) == ahead:
                 yield begun.popleft().result()
         while begun:
@@ -93,8 +96,14 @@ def _forked(work: Callable[[T], R], chunks: list[Sequence[T]]) -> Generator[list
         return b""
 
     pool = ProcessPoolExecutor(_workers(), multiprocessing.get_context("fork"), _start_process, (work_on,))
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of a fork beside threads
+        pool.submit(int)  # starts the processes now, while threads can still take their place
+    return _from_slots(pool, slots, len(chunks))
+
+
+def _from_slots(pool: Executor, slots: list[mmap.mmap], count: int) -> Generator[list[Any], None, None]:
     try:
-        with closing(_in_order(pool, _work_in_process, len(chunks))) as outcomes:
+        with closing(_in_order(pool, _work_in_process, count)) as outcomes:
             for number, results in enumerate(outcomes):
                 yield pickle.loads(results or slots[number % len(slots)])
     except BrokenProcessPool as error:
@@ -110,6 +119,7 @@ _inherited_work: Any = None  # a closure cannot be pickled, but a forked process
 def _start_process(work: Callable[[int], bytes]) -> None:
     global _inherited_work
     _inherited_work = work
+    gc.freeze()  # the parent's garbage may hold a GPU's memory, which a forked process cannot free
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.nice(5)  # the parent's one thread feeds the GPU, and must not wait for a core

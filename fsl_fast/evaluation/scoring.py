@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, repeat
 
@@ -15,9 +15,10 @@ from torch import Tensor
 from fsl_fast import backbones, distributed
 from fsl_fast.adapt import Adapter, SupportSet
 from fsl_fast.backbones import Backbone
-from fsl_fast.common.errors import InputError, out_of_memory
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.memory import fits_on, in_halves
 from fsl_fast.common.progress import bar
-from fsl_fast.common.transfers import fits_on, to_device
+from fsl_fast.common.transfers import to_device
 from fsl_fast.data import ImageSet, LazyTasks, Tasks, make_views, normalise
 from fsl_fast.data.sampling import block_length, blocks
 from fsl_fast.features.bank import Bank
@@ -149,7 +150,7 @@ def _from_bank(trial: Trial, bank: Bank, images: ImageSet, device: torch.device)
         count = min(count, most, math.ceil((total - done) / distributed.size()))
         first = done + count * distributed.rank()
         if first < total:
-            scores = _in_halves(score, first, min(total, first + count))
+            scores = torch.cat(in_halves(score, first, min(total, first + count)))
         shares = distributed.gather((scores, time.monotonic() - started))
         trial.record(torch.cat([scores for scores, _ in shares if scores is not None]))
         yield trial.done - done
@@ -163,17 +164,6 @@ def _rows_on(device: torch.device, x: Tensor, rows: Tensor) -> Tensor:
     for part, some in zip(copy.split(step), rows.split(step), strict=True):
         part.copy_(x[some])
     return copy
-
-
-def _in_halves(score: Callable[[int, int], Tensor], first: int, last: int) -> Tensor:
-    """The scores of these episodes, from as few calls as the memory allows."""
-    try:
-        return score(first, last)
-    except RuntimeError as error:
-        if last - first == 1 or not out_of_memory(error):
-            raise
-    middle = (first + last) // 2
-    return torch.cat([_in_halves(score, first, middle), _in_halves(score, middle, last)])
 
 
 def _from_pixels(
@@ -244,7 +234,7 @@ def _prepared(
         support = normalise(pixels[:, :support_size].flatten(0, 1), preprocessing)
         queries = normalise(pixels[:, support_size:].flatten(0, 1), preprocessing) if adapter.transductive else None
         labels = to_device(episode.labels[0].repeat(len(views)), device)
-        return SupportSet(support, labels, episode.ways, seed_of(episode), queries, model.precision)
+        return SupportSet(support, labels, episode.ways, seed_of(episode), queries)
 
     for adapted in adapter.each(backbone, map(support_set, episodes)):
         yield waiting.popleft(), backbones.freeze(adapted)

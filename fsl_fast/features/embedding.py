@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fsl_fast import backbones, distributed
 from fsl_fast.backbones import Backbone, Feature
-from fsl_fast.common.errors import out_of_memory
+from fsl_fast.common.memory import in_halves
 from fsl_fast.common.progress import bar
 from fsl_fast.common.transfers import on_host, stack_on
 from fsl_fast.data import ImageSet, normalise
@@ -46,20 +46,15 @@ def embed(
     """The features of uint8 images for several heads, from shared passes."""
     features, device = list(dict.fromkeys(feature for needs in wanted for feature in needs)), frozen.device
 
-    def extract(some: Tensor) -> list[Tensor]:
-        images = normalise(some.to(device), preprocessing).contiguous(memory_format=torch.channels_last)
+    def extract(start: int, stop: int) -> list[Tensor]:
+        images = normalise(pixels[start:stop].to(device), preprocessing)
+        images = images.contiguous(memory_format=torch.channels_last)
         with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
             return [feature.to(images.dtype) for feature in frozen.extract(images, features)]
 
-    batches, done, count = [], 0, min(len(pixels), batch_size(preprocessing.size, device))
-    while done < len(pixels):
-        try:
-            batches.append(extract(pixels[done : done + count]))
-            done += count
-        except RuntimeError as error:
-            if count == 1 or not out_of_memory(error):
-                raise
-            count //= 2
+    batches, count = [], batch_size(preprocessing.size, device)
+    for start in range(0, len(pixels), count):
+        batches += in_halves(extract, start, min(start + count, len(pixels)))
     joined = dict(zip(features, map(torch.cat, zip(*batches, strict=True)), strict=True))
     return {needs: [joined[feature] for feature in needs] for needs in wanted}
 

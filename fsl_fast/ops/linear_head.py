@@ -29,34 +29,34 @@ def solvable(episodes: Episodes, features: Tensor) -> Episodes:
     return episodes
 
 
-def widened(features: Tensor) -> Tensor:
+def in_solver_dtype(features: Tensor) -> Tensor:
     """In the dtype that a solver works in on their device. Float64 stays, since whoever gives it wants it."""
     return features if features.dtype is torch.float64 else features.to(solver_dtype(features.device))
 
 
-def widened_to_solve(support: Tensor, strength: float) -> Tensor:
-    """As `widened`, but in float64 if the solve is too ill-conditioned for float32; on Apple's GPUs, on the CPU then.
+def in_conditioned_dtype(support: Tensor, strength: float) -> Tensor:
+    """In the solver's dtype, or in float64 if the solve is too ill-conditioned for float32 (from mps, on the CPU).
 
     `strength` is the weight of the loss beside the penalty. Features of unit length are seldom near the limit.
     """
-    x = widened(support)
+    x = in_solver_dtype(support)
     if x.dtype is torch.float64:
         return x
-    if may_wait(x):
+    if host_may_read(x):
         condition = strength * (x - x.mean(-2, keepdim=True)).square().sum((-2, -1))
         if not (condition > FLOAT32_CONDITION).any():
             return x
     return (x.cpu() if x.is_mps else x).double()
 
 
-def may_wait(tensor: Tensor) -> bool:
+def host_may_read(tensor: Tensor) -> bool:
     """Whether the host may read it. Not while a graph is compiled or captured, and not in a training step."""
     if torch.compiler.is_compiling() or (tensor.requires_grad and torch.is_grad_enabled()):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def returned(support: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def like_scores(support: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """A fitted head, in the dtype of the support's scores and on its device."""
     return weight.to(score_dtype(support)).to(support.device), bias.to(score_dtype(support)).to(support.device)
 
@@ -81,7 +81,7 @@ def fit_and_score(
     """
 
     def score(part: slice) -> Tensor:
-        known, unknown = widened(features[support[part]]), widened(features[query[part]])
+        known, unknown = in_solver_dtype(features[support[part]]), in_solver_dtype(features[query[part]])
         if ignores_shifts and known.dtype is torch.float32:
             origin = known.mean(-2, keepdim=True)
             known, unknown = known - origin, unknown - origin

@@ -13,10 +13,10 @@ from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
 from fsl_fast.ops.linear_head import (
     check_positive,
     fit_and_score,
-    may_wait,
-    returned,
+    host_may_read,
+    in_conditioned_dtype,
+    like_scores,
     solvable,
-    widened_to_solve,
     without_autocast,
 )
 
@@ -47,7 +47,7 @@ def logistic_logits(features: Tensor, episodes: Episodes, c: float = 1.0) -> Ten
     if not use_kernel("logistic_logits", features, episodes=episodes):
         return reference(*arguments)
     logits = operator(*arguments)
-    if _on_gpu(features) and may_wait(features):
+    if _on_gpu(features) and host_may_read(features):
         _require_converged(logits, features, episodes)
     return logits
 
@@ -68,7 +68,7 @@ def _require_converged(logits: Tensor, features: Tensor, episodes: Episodes) -> 
 def fit_logistic(support: Tensor, labels: Tensor, ways: int, c: float = 1.0) -> tuple[Tensor, Tensor]:
     """`weight [...,ways,D]` and `bias [...,ways]` from `support [...,S,D]` and `labels [...,S]`."""
     check_positive("c", c)
-    x = widened_to_solve(support.detach(), c)
+    x = in_conditioned_dtype(support.detach(), c)
     mean = x.mean(-2, keepdim=True)
     with without_autocast(x):
         # The optimum lies in the span of the support. Apple's GPUs have no QR, so the CPU finds the basis for them.
@@ -76,7 +76,7 @@ def fit_logistic(support: Tensor, labels: Tensor, ways: int, c: float = 1.0) -> 
         basis, coordinates = (part.to(x.device) for part in torch.linalg.qr(centred.cpu() if x.is_mps else centred))
         solution = _minimise(F.pad(coordinates, (0, 0, 0, 1), value=1.0), membership(labels, ways).to(x), c)
         weight = solution[..., :-1] @ basis.mT
-    return returned(support, weight, solution[..., -1] - (weight * mean).sum(-1))
+    return like_scores(support, weight, solution[..., -1] - (weight * mean).sum(-1))
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:

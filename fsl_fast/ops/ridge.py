@@ -10,9 +10,9 @@ from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
 from fsl_fast.ops.linear_head import (
     check_positive,
     fit_and_score,
-    returned,
+    in_conditioned_dtype,
+    like_scores,
     solvable,
-    widened_to_solve,
     without_autocast,
 )
 
@@ -31,7 +31,7 @@ def ridge_logits(features: Tensor, episodes: Episodes, penalty: float = 1.0) -> 
 def fit_ridge(support: Tensor, labels: Tensor, ways: int, penalty: float = 1.0) -> tuple[Tensor, Tensor]:
     """`weight [...,ways,D]` and `bias [...,ways]` from `support [...,S,D]` and `labels [...,S]`."""
     check_positive("penalty", penalty)
-    x = widened_to_solve(support, 1 / penalty)
+    x = in_conditioned_dtype(support, 1 / penalty)
     targets = membership(labels, ways).to(x)
     mean, prior = x.mean(-2, keepdim=True), targets.mean(-1, keepdim=True)
     x, targets = x - mean, targets - prior
@@ -43,7 +43,7 @@ def fit_ridge(support: Tensor, labels: Tensor, ways: int, penalty: float = 1.0) 
     with without_autocast(x):
         # The same weights either way; solve the smaller system.
         weight = divide(targets, x @ x.mT) @ x if x.shape[-2] < x.shape[-1] else divide(targets @ x, x.mT @ x)
-        return returned(support, weight, (prior - weight @ mean.mT).squeeze(-1))
+        return like_scores(support, weight, (prior - weight @ mean.mT).squeeze(-1))
 
 
 def reference(features: Tensor, support: Tensor, labels: Tensor, query: Tensor, ways: int, penalty: float) -> Tensor:

@@ -13,7 +13,7 @@ from fsl_fast.ops import limits
 from fsl_fast.ops.dispatch import define, use_kernel
 from fsl_fast.ops.draws import draw_order, draw_start
 from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
-from fsl_fast.ops.linear_head import fit_and_score, returned, solvable, widened, without_autocast
+from fsl_fast.ops.linear_head import fit_and_score, in_solver_dtype, like_scores, solvable, without_autocast
 
 
 def sgd_logits(
@@ -95,7 +95,7 @@ def fit_sgd(
     """
     items, width = support.shape[-2:]
     _check(labels, ways, width, epochs, batch, start, order)
-    x = cosine_input(widened(support)) if cosine else widened(support)
+    x = cosine_input(in_solver_dtype(support)) if cosine else in_solver_dtype(support)
     targets, seeds = membership(labels, ways).mT.to(x.dtype), seeds.to(x.device)
     # One row a class: its weights, then its bias or its gain g.
     head = draw_start(seeds, labels, ways, width, x.dtype) if start is None else start.to(x.dtype)
@@ -117,7 +117,7 @@ def fit_sgd(
                 else:
                     velocity = momentum * velocity + (1 - dampening) * gradient
                 head = head - lr * velocity
-    return returned(support, *fold(head))
+    return like_scores(support, *fold(head))
 
 
 def _fold_linear(head: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,7 @@ from fsl_fast.evaluation import scoring
 from fsl_fast.methods import Batch, EpisodeBatch, EpisodicRecipe, Method
 from fsl_fast.model import Model, fill
 from fsl_fast.ops import Episodes
-from fsl_fast.ops.gpu.replay import CudaGraphStep, Step, timed_convolutions
+from fsl_fast.ops.gpu.replay import CudaGraphStep, Outputs, timed_convolutions
 from fsl_fast.store import tensor_file
 from fsl_fast.store.checkpoints import BEST, LAST, save_model
 from fsl_fast.store.results import mean_and_interval
@@ -80,9 +80,7 @@ class Trainer:
         self.optimizer = recipe.make_optimizer(trained)
         bfloat16_pays = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.mixed = recipe.precision == "bfloat16" or (recipe.precision == "auto" and bfloat16_pays)
-        self.find_gradients: Step = self.loss_and_gradients
-        if self.device.type == "cuda" and method.capturable:
-            self.find_gradients = CudaGraphStep(self.loss_and_gradients, method.buffers, self.device)
+        self.graph = CudaGraphStep(self.device) if self.device.type == "cuda" and method.capturable else None
 
     def draw_validation(self) -> Tasks | None:
         recipe = self.recipe
@@ -130,19 +128,23 @@ class Trainer:
         """The papers change it once an epoch. A run that is given in steps may have no second epoch to wait for."""
         return self.recipe.rate_at((step - step % self.epoch_steps if self.recipe.steps is None else step) / self.total)
 
-    def loss_and_gradients(self, batch: Batch) -> list[Tensor | None]:
+    def loss_and_gradients(self, batch: Batch) -> Outputs:
         self.optimizer.zero_grad()
         # On torch 2.9, a weight that was cast in a pass without gradient stays in autocast's cache, and gets none.
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False):
             loss = self.method.objective(batch)
         loss.backward()
-        return [loss.detach(), *(parameter.grad for parameter in self.trained)]
+        return [loss.detach().reshape(()), *(parameter.grad for parameter in self.trained)]
 
     def take_step(self, step: int) -> Tensor:
         """The loss and the gradient's norm, still on the device, so that the host need not wait for them."""
         self.optimizer.param_groups[0]["lr"] = self.rate(step)
         with seeded(int(self.key(1 + distributed.rank(), step)[0]), self.device), torch.enable_grad():
-            loss, *gradients = self.find_gradients(self.batch(step))
+            batch = self.batch(step)
+            if self.graph:
+                loss, *gradients = self.graph.take(self.loss_and_gradients, self.method.buffers, batch)
+            else:
+                loss, *gradients = self.loss_and_gradients(batch)
         assert loss is not None
         for parameter, gradient in zip(self.trained, gradients, strict=True):
             parameter.grad = gradient

@@ -107,6 +107,14 @@ def test_stacked_dropout_keeps_the_mean_and_draws_afresh():
     assert abs(passes.mean() - 1) < 0.02 and len(passes.unique(dim=0)) == 4
 
 
+def test_bfloat16_is_an_option_that_changes_the_digest_only_when_chosen():
+    plain, named, mixed = (
+        adapt.create("finetune", **o) for o in ({}, {"precision": "float32"}, {"precision": "bfloat16"})
+    )
+    assert plain.options == named.options == {"epochs": 100, "batch": 4, "lr": None, "head_lr": 0.01}
+    assert mixed.digest() != plain.digest()
+
+
 def test_a_lane_keeps_nothing_of_the_episodes_before():
     backbone, support_sets = make_backbone("resnet12", dropout=0.3), make_support_sets(4, 16)
     adapter = adapt.create("finetune", epochs=1, lr=0.001)
@@ -127,9 +135,9 @@ def test_a_group_that_runs_out_of_memory_is_halved_and_gives_the_same(monkeypatc
     adapter, sizes = adapt.create("finetune", epochs=2), []
     wanted = states(adapter.each(backbone, support_sets))
 
-    def train(lanes, starts, batch, plain=schedule.train):
+    def train(lanes, starts, plain=schedule.train):
         sizes.append(len(starts))
-        plain(lanes, starts, batch)
+        plain(lanes, starts)
         if len(starts) > room:
             raise torch.OutOfMemoryError("CUDA out of memory")
 

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -48,6 +49,11 @@ def test_a_mistake_in_a_process_keeps_its_message_and_a_kill_gets_one(forking):
         list(workers.in_processes(refuse, "abc"))
     with pytest.raises(InputError, match="was killed"):
         list(workers.in_processes(lambda _: signal.raise_signal(signal.SIGKILL), "abc"))
+
+
+def test_threads_take_over_where_no_process_can_start(forking, monkeypatch):
+    monkeypatch.setattr(os, "fork", mock.Mock(side_effect=OSError(12, "Cannot allocate memory")))
+    assert list(workers.in_processes(str.upper, "abc")) == ["A", "B", "C"]
 
 
 def test_workers_stay_a_bounded_way_ahead():

@@ -5,9 +5,15 @@ import fsl_fast
 from fsl_fast import ops
 from fsl_fast.ops import dispatch, native
 
+ONLY_ON_GPU = {"grouped_conv"}
+
 
 def on_cpu(report, dtype=torch.float32):
-    return {check.name: check for check in report.checks if check.device == "cpu" and check.dtype == dtype}
+    return {
+        check.name: check
+        for check in report.checks
+        if check.device == "cpu" and check.dtype == dtype and check.op not in ONLY_ON_GPU
+    }
 
 
 @pytest.mark.native
@@ -16,7 +22,11 @@ def test_checks_a_kernel_for_every_op(capsys):
         report = fsl_fast.doctor()
     assert report.ok
     for dtype in torch.float32, torch.float16, torch.bfloat16:
-        assert set(on_cpu(report, dtype)) == {*ops.__all__, "linear_bn_relu, wide"} - {"Episodes", "backend"}
+        assert set(on_cpu(report, dtype)) == {*ops.__all__, "linear_bn_relu, wide"} - {
+            "Episodes",
+            "backend",
+            *ONLY_ON_GPU,
+        }
         assert all(0 < check.error < max(1e-4, torch.finfo(dtype).eps) for check in on_cpu(report, dtype).values())
     assert all(0 < check.error < (1e-4 if op == "conv3x3" else 1e-6) for op, check in on_cpu(report).items())
     assert f"CPU kernels       {native.instruction_set}" in capsys.readouterr().out

@@ -122,10 +122,10 @@ def test_a_step_that_no_graph_can_stand_for_runs_eagerly(fault, complaints):
         total.add_(x * (len(calls) if fault == "freezes a number" else 1))
         return [torch.rand_like(x)]
 
-    graphed = CudaGraphStep(step, lambda: [total], total.device)
+    graphed = CudaGraphStep(total.device)
     for number in range(5):
         calls.append(number)
-        graphed(torch.full_like(total, number))
+        graphed.take(step, lambda: [total], torch.full_like(total, number))
     assert total.tolist() == [40 if fault == "freezes a number" else 10] * 3
     assert "without a CUDA graph" in complaints.pop()
     torch.cuda.empty_cache()

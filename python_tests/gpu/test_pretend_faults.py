@@ -1,5 +1,7 @@
 """On the pretend GPU: graphs that cannot stand for their step, too little memory, and a run that diverges."""
 
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -7,6 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import fsl_fast
+from fsl_fast import adapt, backbones
+from fsl_fast.adapt import arrangement, lane
 from fsl_fast.backbones import Backbone
 from fsl_fast.common.progress import logger
 from fsl_fast.heads import HEADS
@@ -19,7 +23,7 @@ from python_tests.gpu.test_pretend_inference import evaluate
 from python_tests.gpu.test_pretend_training import WARM_STEPS, train
 
 
-@pytest.mark.parametrize("fault", [None, "waits", "freezes a number"])
+@pytest.mark.parametrize("fault", [None, "waits", "freezes a number", "draws on the CPU"])
 @on_pretend_gpu
 def test_a_pretend_graph_is_used_only_if_it_equals_its_step(fault):
     total, calls = torch.zeros(3, device=GPU), []
@@ -27,16 +31,67 @@ def test_a_pretend_graph_is_used_only_if_it_equals_its_step(fault):
     def step(x):
         if fault == "waits":
             x.sum().item()
+        if fault == "draws on the CPU":
+            torch.rand(())
         total.add_(x * (len(calls) if fault == "freezes a number" else 1))
         return [2 * x]
 
-    graphed = CudaGraphStep(step, lambda: [total], GPU)
+    graphed = CudaGraphStep(GPU)
     with mock.patch.object(logger, "warning") as warning:
         for number in range(5):
             calls.append(number)
-            assert graphed(torch.full_like(total, number))[0].tolist() == [2 * number] * 3
+            assert graphed.take(step, lambda: [total], torch.full_like(total, number))[0].tolist() == [2 * number] * 3
     assert total.tolist() == [40 if fault == "freezes a number" else 10] * 3
     assert (warning.call_count, len(graphed.graphs)) == ((1, 0) if fault else (0, 1))
+
+
+def arranged(backbone, episodes=16):
+    """With a clock by which the wide stack wins."""
+
+    def trial(*arguments, plain=arrangement._trial):
+        return 1 / arguments[-1].width, plain(*arguments)[1]
+
+    support = adapt.SupportSet(torch.randn(2, 3, 8, 8, device=GPU), torch.arange(2, device=GPU), 2, 0)
+    start = adapt.create("finetune", epochs=1).draw(support, 4)
+    with mock.patch.multiple(arrangement, _trial=trial, TIMED_STEPS=1, MOST_LANES=2):
+        return arrangement.arrange(backbone.to(GPU), start, lane.Descent(2, 0.01, 0.01, "float32"), episodes)
+
+
+class Small(Backbone):
+    name, options = "small", {}
+
+    def __init__(self, change=lambda maps: maps):
+        super().__init__()
+        self.conv, self.change = torch.nn.Conv2d(3, 4, 3), change
+
+    def run(self, images, depth):
+        return self.change(self.conv(images)).mean((2, 3)), []
+
+
+@on_pretend_gpu
+def test_pretend_episodes_are_stacked_only_while_that_changes_nothing():
+    assert arranged(Small()) == (2, 8, True)
+    assert arranged(Small(lambda maps: maps.softmax(1))) == (2, 1, True)  # under the name that has a verdict
+    assert arranged(Small(lambda maps: maps * float(torch.rand(()) < 0.99))) == (1, 1, False)
+
+    def wrong_gradient_when_stacked(maps):
+        return maps if maps.shape[1] == 4 else 2 * maps.detach() - maps
+
+    with mock.patch.object(logger, "warning") as warning:
+        assert arranged(Small(wrong_gradient_when_stacked), episodes=8) == (2, 1, True)
+    assert "none will be stacked" in warning.call_args.args[0]
+
+
+@on_pretend_gpu
+def test_pretend_lanes_are_freed_without_a_collection():
+    adapter, backbone = adapt.create("finetune", epochs=1), backbones.create("conv64f").to(GPU)
+    support = adapt.SupportSet(torch.randn(2, 3, 16, 16, device=GPU), torch.arange(2, device=GPU), 2, 0)
+    gc.disable()
+    try:
+        lanes = list(map(weakref.ref, adapter.lanes_for(backbone, adapter.draw(support, 64), 2)))
+        assert [one() for one in lanes] == [None, None]
+    finally:
+        gc.enable()
 
 
 def with_room_for(most, owner, method):

@@ -20,6 +20,7 @@ SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 65]
 FEW = SIZES[:9]
 HUGE = [2**31, 2**32 + 1, 2**40, 2**62]
 DTYPES = [torch.float16, torch.float32, torch.float64, torch.int8, torch.int32, torch.int64]
+INDICES = (torch.int32, torch.int64)
 SPOILT_FOR_EACH = 10
 
 
@@ -213,7 +214,7 @@ def spoil(draw, name, leaves):
     elif kind == "axes":
         leaves[place] = draw.choice([tensor.unsqueeze(axis), resized(tensor, axis, 1).squeeze(axis)])
     elif kind == "index":
-        indices = [leaves[p] for p in tensors if not leaves[p].is_floating_point() and leaves[p].ndim > 1]
+        indices = [leaves[p] for p in tensors if leaves[p].dtype in INDICES and leaves[p].ndim > 1]
         if not (indices := [one.view(-1) for one in indices if one.numel()]):
             return spoil(draw, name, leaves)
         chosen = draw.choice(indices)

@@ -165,6 +165,8 @@ def _race(call: Call, device: torch.device) -> str:
     captured step, or one whose host runs ahead. Which of them the caller will meet is not known here.
     """
     run = trials.runner(call, device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # other streams may be fine-tuning
     try:
         kernel = _seconds(lambda: run("native"), device)
     except Exception as error:  # at this size, though not at the smaller one

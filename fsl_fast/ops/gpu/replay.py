@@ -5,59 +5,62 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fsl_fast.common.errors import out_of_memory
+from fsl_fast.common.parts import host_random_state
 from fsl_fast.common.progress import logger
 
 Outputs = Sequence[Tensor | None]
 Step = Callable[..., Outputs]
+State = Callable[[], Iterable[Tensor]]
 
 # Of what a step changes. A replay runs the same kernels, so only the order of atomic sums differs.
 TOLERANCE = 0.05
 
 
 class CudaGraphStep:
-    """Calls `step(inputs, *options)`, from a graph for each shape of the inputs and each choice of options.
-
-    `inputs` is a tensor, or an object whose attributes hold tensors. The next call may overwrite the outputs. `step`
-    must do the same work every time, and keep all that it changes in the tensors that `state()` lists.
+    """Takes a step from a graph, of which it keeps one for each shape of the inputs and each choice of options.
 
     Each graph is checked against an eager step before it is used. After one that fails, all steps are eager.
     """
 
-    def __init__(self, step: Step, state: Callable[[], Iterable[Tensor]], device: torch.device) -> None:
-        self.step, self.state, self.device = step, state, device
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.stream = torch.cuda.Stream(device)  # a graph keeps the cuBLAS workspace of its stream, so it stays there
         self.pool = torch.cuda.graph_pool_handle()  # its graphs never run at once, and so share their memory
         self.graphs: dict[Hashable, _Graph] = {}
         self.checked: set[Hashable] = set()
         self.failed = False
 
-    def __call__(self, inputs: Any, *options: Hashable) -> Outputs:
+    def take(self, step: Step, state: State, inputs: Any, *options: Hashable) -> Outputs:
+        """The outputs of `step(inputs, *options)`, which the next call may overwrite.
+
+        `inputs` is a tensor, or an object whose attributes hold tensors. `step` must do the same work every time, and
+        keep all that it changes in the tensors that `state()` lists. Neither is kept here: a cycle with their owner
+        would hold the graphs' memory until Python next collects garbage.
+        """
         key = *options, *(tensor.shape for tensor in _tensors_in(inputs))
         with _on(self.stream):
             if key in self.graphs and key not in self.checked:
                 with self._falling_back():
-                    self._check(self.graphs[key], inputs, options)
+                    self._check(partial(self.graphs[key], inputs), partial(step, inputs, *options), state)
                     self.checked.add(key)
             if key in self.graphs:
                 return self.graphs[key](inputs)
-            outputs = self.step(inputs, *options)  # before any capture, which could not hold compiling or timing
+            outputs = step(inputs, *options)  # before any capture, which could not hold compiling or timing
             if not self.failed:
                 with self._falling_back():
-                    self.graphs[key] = _Graph(self.step, copy.deepcopy(inputs), options, self.pool)
+                    self.graphs[key] = _Graph(step, copy.deepcopy(inputs), options, self.pool)
             return outputs
 
-    def _check(self, graph: _Graph, inputs: Any, options: tuple[Hashable, ...]) -> None:
+    def _check(self, replay: Callable[[], Outputs], eager: Callable[[], Outputs], state: State) -> None:
         """On the step after the captured one, which shows a value that the graph has frozen."""
-        with self._undone():
-            wanted = self._outcome(lambda: self.step(inputs, *options))
-        with self._undone():
-            found = self._outcome(lambda: graph(inputs))
+        wanted, found = (self._tried(take_step, state) for take_step in (eager, replay))
         if not _agree(found, wanted):
             raise RuntimeError("its results differ from an eager step's")
 
@@ -71,19 +74,13 @@ class CudaGraphStep:
             reason = "it needs more memory" if out_of_memory(error) else _first_cause(error)
             logger.warning(f"Steps will run without a CUDA graph, which is slower: {reason}")
 
-    def _outcome(self, take_step: Callable[[], Outputs]) -> list[Tensor]:
-        """The step's outputs, and how it changed the state."""
-        before = [tensor.detach().clone() for tensor in self.state()]
-        outputs = [output.clone() for output in take_step() if output is not None]
-        changes = [now.detach().float() - then.float() for now, then in zip(self.state(), before, strict=True)]
-        return outputs + changes
-
-    @contextmanager
-    def _undone(self) -> Iterator[None]:
-        kept = [(tensor.detach(), tensor.detach().clone()) for tensor in self.state()]
+    def _tried(self, take_step: Callable[[], Outputs], state: State) -> list[Tensor]:
+        """The step's outputs, and how it changed the state, which is then put back."""
+        kept = [(tensor.detach(), tensor.detach().clone()) for tensor in state()]
         try:
             with torch.random.fork_rng([self.device]):
-                yield
+                outputs = [output.clone() for output in take_step() if output is not None]
+            return outputs + [now.float() - before.float() for now, before in kept]
         finally:
             for tensor, before in kept:
                 tensor.copy_(before)
@@ -92,7 +89,7 @@ class CudaGraphStep:
 class _Graph:
     def __init__(self, step: Step, inputs: Any, options: tuple[Hashable, ...], pool: Any) -> None:
         self.graph, self.inputs = torch.cuda.CUDAGraph(), _tensors_in(inputs)
-        stream = torch.cuda.current_stream()
+        stream, drawn = torch.cuda.current_stream(), host_random_state()
         try:
             # Other threads, such as NCCL's, go on calling CUDA meanwhile.
             with torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"):
@@ -100,6 +97,8 @@ class _Graph:
         except Exception:
             _recover(pool, stream)
             raise
+        if host_random_state() != drawn:
+            raise RuntimeError("the step draws random numbers on the CPU")
 
     def __call__(self, inputs: Any) -> Outputs:
         for captured, new in zip(self.inputs, _tensors_in(inputs), strict=True):
@@ -131,7 +130,8 @@ def _agree(found: list[Tensor], wanted: list[Tensor]) -> bool:
     """A tensor that should be zero holds only rounding, so each is judged by at least the usual size."""
     pairs = [(a.float().nan_to_num(0, 0, 0), b.float().nan_to_num(0, 0, 0)) for a, b in zip(found, wanted, strict=True)]
     errors, sizes = torch.stack([(a - b).norm() for a, b in pairs]), torch.stack([b.norm() for _, b in pairs])
-    return bool((errors <= TOLERANCE * sizes.clamp(min=sizes.median())).all())
+    alike = torch.stack([a.isfinite().all() == b.isfinite().all() for a, b in zip(found, wanted, strict=True)])
+    return bool((alike & (errors <= TOLERANCE * sizes.clamp(min=sizes.median()))).all())
 
 
 @contextmanager
