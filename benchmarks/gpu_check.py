@@ -160,11 +160,13 @@ def stages(rehearse: bool) -> Iterator[tuple[str, list[str], int]]:
         else []
     )
 
+    one_thread = ["env", "OMP_NUM_THREADS=1"]  # for each worker, or they would fight over the cores
+
     def timing(name: str, limit: int) -> tuple[str, list[str], int]:
         return name, [sys.executable, __file__, "--timing", name, *["--rehearse"] * rehearse], limit
 
     yield "build", [sys.executable, "setup.py", "build_ext", "--inplace"], 120
-    yield "tests", [*pytest, *workers, "-m", "hardware and not full"], 110
+    yield "tests", [*one_thread, *pytest, *workers, "-m", "hardware and not full"], 130
     yield from (timing("ops", 60), timing("training", 80), timing("fine-tuning", 130), timing("embedding", 80))
     if sanitizer := shutil.which("compute-sanitizer"):
         chosen = ["-m", "hardware and not full", "-k", "doctor or prototypes or transduction or solvers"]
@@ -174,7 +176,7 @@ def stages(rehearse: bool) -> Iterator[tuple[str, list[str], int]]:
             scope = ["--kernel-name", "kns=3fsl"] if tool == "racecheck" else ["--report-api-errors=no"]
             yield tool, [*command, *scope, *pytest, *chosen], 45
     yield from (timing("large-shapes", 30), timing("compiled", 90))
-    yield "long-tests", [*pytest, *workers, "-m", "hardware and full"], TOTAL_SECONDS
+    yield "long-tests", [*one_thread, *pytest, *workers, "-m", "hardware and full"], TOTAL_SECONDS
 
 
 def run_stage(command: list[str], limit: float, cache: str) -> Row:

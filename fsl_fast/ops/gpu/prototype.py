@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import cache
+
+import torch
 from torch import Tensor
 
 from fsl_fast.ops.dispatch import as_dtype
@@ -10,13 +13,19 @@ from fsl_fast.ops.gpu import library, obstacles
 from fsl_fast.ops.gpu.launching import dense, gpu_kernel
 
 
+@cache
+def _no_norms(device: torch.device) -> Tensor:
+    """Making it anew would take a twentieth of a usual call."""
+    return torch.empty(0, 0, dtype=torch.float32, device=device)
+
+
 @gpu_kernel(obstacles.with_atomic_sums(obstacles.to_cuda))
 def prototype_logits(
     features: Tensor, support: Tensor, labels: Tensor, query: Tensor, ways: int, cosine: bool
 ) -> Tensor:
     logits = allocate_scores(features, support, labels, query, ways)
     inputs = map(dense, (features, support, labels, query))
-    library.call("prototype_logits", *inputs, ways, cosine, logits, logits.new_empty(0, 0))
+    library.call("prototype_logits", *inputs, ways, cosine, logits, _no_norms(features.device))
     return logits
 
 
