@@ -76,7 +76,7 @@ def _exchanging() -> Iterator[None]:
             raise
         raise InputError(
             f"Process {rank()} lost touch with another ({str(error).splitlines()[0]}). "
-            "Start the job again to continue it; `train` needs --resume."
+            "Start the job again to continue it; `train` needs `resume=True`."
         ) from error
 
 

@@ -52,7 +52,7 @@ class FineTune(Adapter):
         except ValueError as error:
             raise InputError(
                 f"{backbone.name} cannot be fine-tuned at {size} px, where a minibatch of one image leaves "
-                "batch normalisation a single value: raise --image-size."
+                "batch normalisation a single value: raise `image_size`."
             ) from error
 
     def rate_for(self, backbone: Backbone) -> float:

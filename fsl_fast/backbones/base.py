@@ -63,7 +63,9 @@ class Backbone(Part):
         raise NotImplementedError
 
     def classify(self, vectors: Tensor) -> Tensor:
-        raise InputError("The head 'tuned' scores with the classifier that an adapter trains: add --adapter finetune.")
+        raise InputError(
+            "The head 'tuned' scores with the classifier that an adapter trains: add `adapter='finetune'`."
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.run(images, 0)[0]
@@ -91,7 +93,7 @@ class Backbone(Part):
         except (RuntimeError, AssertionError) as error:  # timm checks sizes with assertions
             if out_of_memory(error):
                 raise
-            raise InputError(f"{self.name} cannot take {size} px images: change --image-size. ({error})") from error
+            raise InputError(f"{self.name} cannot take {size} px images: change `image_size`. ({error})") from error
 
     @property
     def device(self) -> torch.device:

@@ -46,7 +46,7 @@ class TimmModel(Backbone):
             if out_of_memory(error):
                 raise
             if isinstance(error, AssertionError | ZeroDivisionError) or not pretrained:  # not of the download
-                raise InputError(f"timm/{name} cannot be built for {size} px: change --image-size. ({error})") from None
+                raise InputError(f"timm/{name} cannot be built for {size} px: change `image_size`. ({error})") from None
             raise InputError(
                 f"Could not load timm/{name} at {size} px: {error}\n"
                 "Its weights come from huggingface.co on first use. Check the connection, or pass a trained run."

@@ -45,7 +45,7 @@ DEFAULT_HEAD = "mix-ridge"
 WITHOUT_THE_HUB = (
     "copy ~/.cache/huggingface from a machine that has used the model, and set HF_HUB_OFFLINE=1",
     "set HF_ENDPOINT to a mirror of huggingface.co",
-    "pass --model RUN, a run of `fsl-fast train` or a checkpoint of `fsl-fast import-weights`",
+    "pass as `model` a run of `fsl-fast train` or a checkpoint of `fsl-fast import-weights`",
     "fit on another machine: the classifier's file needs no connection",
 )
 
@@ -98,9 +98,11 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
         model = _load_model(self.model, settings["image_size"], device)
         head, adapter = model.choose_head(self.head), model.choose_adapter(self.adapter or NONE)
         if adapter and adapter.transductive:
-            raise InputError(f"'{self.adapter}' needs the queries, which a fit does not have: use --adapter finetune.")
+            raise InputError(
+                f"'{self.adapter}' needs the queries, which a fit does not have: use `adapter='finetune'`."
+            )
         if not adapter and views != scoring.PLAIN:
-            raise InputError("--views are the images that an adapter learns from: add --adapter finetune.")
+            raise InputError("`views` are the images that an adapter learns from: add `adapter='finetune'`.")
         scoring.check(model, head, adapter, len(images.classes))
         model = replace(model, head=head, adapter=None)
         if adapter:
@@ -194,7 +196,7 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
         """The options that decide a fit, as JSON holds them."""
         folds = checked("folds", self.folds, int)
         if folds == 1:
-            raise InputError("--folds must be 2 or more, or 0 for no estimate.")
+            raise InputError("`folds` must be 2 or more, or 0 for no estimate.")
         numbers = {name: checked(name, getattr(self, name), int | None) for name in ("image_size", "bit_depth")}
         words = {"model": str(self.model), "head": self.head, "adapter": self.adapter, "views": self.views}
         return {**words, **numbers, "folds": folds, "seed": checked("seed", self.seed, int) % 2**63}
@@ -230,11 +232,13 @@ def _transductive_form(head: heads.Head, balanced: bool) -> heads.Head:
     if head.name in heads.TRANSDUCTIVE_FORMS:
         head = heads.create(heads.TRANSDUCTIVE_FORMS[head.name], **head.options)
     if not head.transductive:
-        raise InputError(f"'{head.name}' scores each image alone: drop --transductive, or fit with --head mix-ridge.")
+        raise InputError(
+            f"'{head.name}' scores each image alone: drop `transductive=True`, or fit with `head='mix-ridge'`."
+        )
     if (head.assumes_balance or head.needs_every_class) and not balanced:
         raise InputError(
             f"'{head.name}' assumes that the images hold about as many of each class, and mislabels many if they do "
-            "not. Add --balanced if they do. Otherwise drop --transductive, or fit with --head mix-ridge."
+            "not. Add `balanced=True` if they do. Otherwise drop `transductive=True`, or fit with `head='mix-ridge'`."
         )
     return head
 
@@ -260,7 +264,7 @@ def _labels(y: Any) -> list[Label]:
 def fit(images: PathLike, out: PathLike, *, overwrite: bool = False, **options: Any) -> FewShotClassifier:
     """Fit on a folder of class folders, or a path,label table, and save. The options are `FewShotClassifier`'s."""
     if Path(out).suffix.lower() == ".onnx":
-        raise InputError(f"`fit` writes a .safetensors file, and `export` makes {out} of that: choose another --out.")
+        raise InputError(f"`fit` writes a .safetensors file, and `export` makes {out} of that: choose another `out`.")
     source = Path(images).expanduser()
     inputs = images_under(source) if source.is_dir() else [str(source)]
     output_file(out, overwrite, [*inputs, *model_files(options.get("model", DEFAULT_MODEL))])

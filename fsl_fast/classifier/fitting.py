@@ -139,7 +139,7 @@ def fit_adapted(
 
     folds, scores = stratified_folds(before.examples.labels, settings["folds"]), []
     if folds:
-        logger.info(f"The estimate needs {len(folds)} more runs of '{adapter.name}'. --folds 0 does without it.")
+        logger.info(f"The estimate needs {len(folds)} more runs of '{adapter.name}'. `folds=0` does without it.")
     with bar(f"{images.name}: {adapter.name}", len(folds) + 1) as advance:
         adapted, support = adapt_without(before.groups[:0])
         between = distances_in(support)
@@ -228,7 +228,7 @@ def _check_finite(features: Features) -> None:
     if not all(x.isfinite().all() for x in features):
         raise InputError(
             "The network's features are not finite. If an adapter diverged, lower its rate, "
-            "as in --adapter finetune:lr=0.001."
+            "as in `adapter='finetune:lr=0.001'`."
         )
 
 

@@ -55,7 +55,7 @@ class PrintedTable(Table):
         if self.count:
             logger.info(
                 f"The table is not whole: {self.count} of the {total} images were printed. "
-                "With --out, a stopped job can be continued."
+                "With `out`, a stopped job can be continued."
             )
 
 
@@ -109,7 +109,7 @@ class SavedTable(Table):
             if not (self.partial.exists() and os.path.samestat(written, self.partial.stat())):
                 self.file = None
                 raise InputError(
-                    f"Another process has taken over {self.partial}: wait for it, or choose another --out."
+                    f"Another process has taken over {self.partial}: wait for it, or choose another `out`."
                 )
             self.partial.replace(self.path)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import logging
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from contextlib import ExitStack, redirect_stdout
 from fsl_fast.cli import studies  # noqa: F401 (it adds its verbs to the app)
 from fsl_fast.cli.streams import guarded
 from fsl_fast.cli.verbs import app
+from fsl_fast.cli.wording import reword, with_flags
 from fsl_fast.common.cores import thread_limit
 from fsl_fast.common.errors import InputError, out_of_memory
 
@@ -34,6 +36,7 @@ def main() -> None:
     if threads := thread_limit():  # for torch, and for NumPy's and scikit-learn's pools too
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, as Ctrl-C does
+    logging.getLogger("fsl_fast").addFilter(reword)
     with guarded():
         try:
             with ExitStack() as stack:
@@ -43,7 +46,7 @@ def main() -> None:
         except Exception as error:
             if (message := _message(error)) is None:
                 raise
-            print(f"Error: {message}", file=sys.stderr)
+            print(f"Error: {with_flags(message)}", file=sys.stderr)
             sys.exit(2)
 
 

@@ -23,7 +23,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         if out_of_memory(error):  # other processes fill the GPU
             raise
         reason = str(error).splitlines()[0]
-        raise InputError(f"The device '{name}' cannot be used ({reason}). Try --device cpu.") from error
+        raise InputError(f"The device '{name}' cannot be used ({reason}). Try `device='cpu'`.") from error
 
 
 def solver_dtype(device: torch.device) -> torch.dtype:

@@ -54,7 +54,7 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         bad_path = error.errno in (errno.ELOOP, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
-        fix = "Choose another --out" if bad_path else "Make room, or mend the folder's permissions"
+        fix = "Choose another `out`" if bad_path else "Make room, or mend the folder's permissions"
         raise WriteError(
             f"Cannot write {path}: {error.strerror}. What was saved before is intact. {fix}, and run the command again."
         ) from error

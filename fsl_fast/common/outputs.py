@@ -22,10 +22,10 @@ def output_file(out: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ())
         if os.path.lexists(path):
             refuse_an_input(path, inputs)
             if not (overwrite and path.is_file()):
-                raise InputError(f"{path} exists: choose another --out, or pass --overwrite to replace a file.")
+                raise InputError(f"{path} exists: choose another `out`, or pass `overwrite=True` to replace a file.")
         _try_to_write(path.absolute())
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Mend that, or choose another --out.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror}. Mend that, or choose another `out`.") from error
     return path
 
 
@@ -35,7 +35,7 @@ def output_folder(out: PathLike) -> Path:
     try:
         _try_to_write(folder.absolute() / "file")
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend that, or choose another --out.") from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend that, or choose another `out`.") from error
     return folder
 
 
@@ -54,4 +54,4 @@ def refuse_an_input(path: Path, inputs: Iterable[PathLike]) -> None:
     for given in inputs:
         with suppress(OSError):  # a missing input is named where it is read
             if os.path.samestat(status, Path(given).expanduser().stat()):
-                raise InputError(f"{path} is an input of this job, and would be lost: choose another --out.")
+                raise InputError(f"{path} is an input of this job, and would be lost: choose another `out`.")

@@ -38,12 +38,12 @@ def download(name: str, out: PathLike) -> Path:
     if name not in FETCHED:
         raise InputError(
             f"{name} cannot be downloaded automatically, as {', '.join(FETCHED)} can. "
-            f"Get it from {BY_HAND[name]}. Then unpack it and pass the folder to --data."
+            f"Get it from {BY_HAND[name]}. Then unpack it and pass the folder to `data`."
         )
     target = Path(out).expanduser() / name
     if target.exists():
         if not any(map(layout.find, unwrap(target))):
-            raise InputError(f"{target} exists, and does not hold {name}. Move it away, or choose another --out.")
+            raise InputError(f"{target} exists, and does not hold {name}. Move it away, or choose another `out`.")
         return target
 
     from torchvision import datasets  # slow to import

@@ -120,7 +120,7 @@ def gather(
     """
     entries, faults = _check(name, members, bit_depth)
     if faults and not (skip_unreadable and entries):
-        remedy = "Mend or remove them, or pass --skip-unreadable" if entries else "Check the path and the files"
+        remedy = "Mend or remove them, or pass `skip_unreadable=True`" if entries else "Check the path and the files"
         total = len(faults) + len(entries)
         raise InputError(f"{len(faults)} of the {total} images of {name} cannot be read. {remedy}:{listing(faults)}")
     if faults:
@@ -133,8 +133,8 @@ def gather(
     if (clashes or near_names(labels)) and any(is_stored(images.fingerprint) for is_stored in _acceptors.get()):
         offenders = [*clashes.values(), *map(" / ".join, near_names(labels))]
         logger.warning(
-            f"{name}: these labels clash, and are read as they were when the work in --out was begun, with each image "
-            f"in the first of its classes. Use another --out to start without the clashes:{listing(offenders)}"
+            f"{name}: these labels clash, and are read as they were when the work in `out` was begun, with each image "
+            f"in the first of its classes. Use another `out` to start without the clashes:{listing(offenders)}"
         )
     else:
         refuse_near_names(labels, name)
@@ -187,7 +187,7 @@ def _clashes(entries: Iterable[Entry]) -> dict[str, str]:
 
 def _report_clashes(name: str, clashes: Sequence[str], *, leave_out: bool, all_clash: bool) -> None:
     if all_clash or not leave_out:
-        way_out = "" if all_clash else ", or pass --skip-unreadable to leave them out of all"
+        way_out = "" if all_clash else ", or pass `skip_unreadable=True` to leave them out of all"
         raise InputError(
             f"{len(clashes)} images of {name} are filed under more than one class. "
             f"Keep each in its right class only{way_out}:{listing(clashes)}"

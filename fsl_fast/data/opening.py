@@ -90,5 +90,5 @@ def _open(
     else:
         chosen = LAYOUTS[dataset].usual_classes(members) if dataset else list(members)
     if not any(members[label] for label in chosen):
-        raise InputError(f"{path} has no images of the classes in use. Choose others with --classes.")
+        raise InputError(f"{path} has no images of the classes in use. Choose others with `classes`.")
     return gather(name, {label: members[label] for label in chosen}, bit_depth, skip_unreadable, public=bool(dataset))

@@ -83,12 +83,12 @@ def check_protocol(way: int, shot: int, query: int, count: int = 1) -> None:
     if (each := way * (shot + query)) > MAX_EPISODE_IMAGES:
         raise InputError(
             f"An episode of {way:,} x ({shot:,} + {query:,}) images is over the limit of {MAX_EPISODE_IMAGES:,}: "
-            "lower --way, --shot or --query."
+            "lower `way`, `shot` or `query`."
         )
     if count * each > limits.INDICES:
         raise InputError(
             f"{count:,} episodes of {each:,} images are over the limit of {limits.INDICES:,} images in all: "
-            "lower --episodes, --way, --shot or --query."
+            "lower `episodes`, `way`, `shot` or `query`."
         )
 
 
@@ -98,7 +98,7 @@ def check_episodes(images: ImageSet, way: int, shot: int, query: int, imbalance:
     if len(images.classes) < way:
         raise InputError(
             f"{way}-way episodes need {way} classes, but {images.name} has {len(images.classes)}. "
-            f"Lower --way or add classes. It has:{listing(images.classes)}"
+            f"Lower `way` or add classes. It has:{listing(images.classes)}"
         )
     needed = shot + (query if imbalance is None else way * query)
     if small := [f"{name}: {count}" for name, count in images.counts.items() if count < needed]:
@@ -107,7 +107,7 @@ def check_episodes(images: ImageSet, way: int, shot: int, query: int, imbalance:
         raise InputError(
             f"{shot} shots and {queries} need {needed} images a class, but {len(small)} of the "
             f"{len(images.classes)} classes of {images.name} have fewer{copies}. "
-            f"Lower --shot or --query, or list the classes to keep with --classes:{listing(small)}"
+            f"Lower `shot` or `query`, or list the classes to keep with `classes`:{listing(small)}"
         )
 
 

@@ -29,7 +29,7 @@ def choose_classes(choice: ClassChoice, present: Collection[str], name: str, dat
         wanted = _published_subset(present, name, dataset)
     elif isinstance(choice, str | os.PathLike):
         if not Path(choice).exists():
-            raise InputError(f"--classes takes '{TABLE_A1}' or a file with one class a line, and {choice} is neither.")
+            raise InputError(f"`classes` takes '{TABLE_A1}' or a file with one class a line, and {choice} is neither.")
         wanted = read_text(Path(choice)).splitlines()
     else:
         wanted = list(choice)
@@ -75,6 +75,6 @@ def _published_subset(present: Collection[str], name: str, dataset: str | None) 
     if dataset not in subsets:
         raise InputError(
             f"Table A1 has no classes for {name}. It covers {', '.join(subsets)}. "
-            "For other data, give --classes a file with one class a line."
+            "For other data, give `classes` a file with one class a line."
         )
     return subsets[dataset]

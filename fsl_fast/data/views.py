@@ -33,11 +33,11 @@ def parse_views(text: str) -> tuple[str, ...]:
         return PUBLISHED[text.strip().lower()]
     views = tuple(view.strip().upper() for view in text.split(","))
     if len(views) > MAX_VIEWS or max(map(len, views)) > MAX_LETTERS:
-        raise InputError(f"--views is over the limit of {MAX_VIEWS} views, of {MAX_LETTERS} letters each: shorten it.")
+        raise InputError(f"`views` is over the limit of {MAX_VIEWS} views, of {MAX_LETTERS} letters each: shorten it.")
     for view in views:
         if not view or not set(view) <= {*SIZING, *BATCHED}:
             raise InputError(
-                f"'{view}' in --views {text} is not a view. Give {' or '.join(PUBLISHED)}, or a list such as S,SRJH,CJ "
+                f"'{view}' in the views {text} is not a view. Give {' or '.join(PUBLISHED)}, or a list such as S,SRJH,CJ "
                 "in the letters S (scale), C (random crop), R (rotate), J (jitter) and H (mirror)."
             )
     return views

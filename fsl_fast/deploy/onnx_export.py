@@ -46,7 +46,7 @@ def export(
     `images` from outside the fit, and is refused unless it keeps their labels and saves time.
     """
     if int8 and images is None:
-        raise InputError(f"--int8 is set up and measured on real images. {onnx_int8_search.WHICH_IMAGES}")
+        raise InputError(f"`int8=True` is set up and measured on real images. {onnx_int8_search.WHICH_IMAGES}")
     given = [] if images is None else find_images([images])
     path = output_file(out, overwrite, [*model_files(file), *given])
     with ops.backend("reference"), torch.no_grad():
@@ -58,7 +58,7 @@ def export(
             output_file(out, overwrite, fit_paths)
         real = onnx_checks.sample_images(given or fit_paths, bit_depth)
         if given and not real:
-            raise InputError(f"No image in {images} can be read. Pass other --images.")
+            raise InputError(f"No image in {images} can be read. Pass other `images`.")
         halves = onnx_int8_search.unseen_halves(graph, given, fit_digests, bit_depth) if int8 else None
         logger.info("Tracing the network.")
         network, backs = graph.network(), graph.backs()
@@ -79,7 +79,7 @@ def _graph(file: PathLike, episode: bool, head: str | None, image_size: int | No
     graph: Embedder
     if is_classifier(source := Path(file).expanduser()):
         if episode or head or image_size:
-            raise InputError(f"{file} was fitted with its head and size: drop --episode, --head and --image-size.")
+            raise InputError(f"{file} was fitted with its head and size: drop `episode=True`, `head` and `image_size`.")
         graph = ClassifierGraph(read_classifier(source, torch.device("cpu")), fixed_size=fixed_size)
     elif source.suffix.lower() == ".onnx":
         raise InputError(f"{file} is exported already. Pass the classifier or the run that it came from.")
@@ -88,7 +88,7 @@ def _graph(file: PathLike, episode: bool, head: str | None, image_size: int | No
         if model.adapter and not head:
             raise InputError(
                 f"{file} is tested with the adapter '{model.adapter.name}', which a graph cannot run. "
-                "Name a --head to do without it, or export what `fsl-fast fit --adapter finetune` writes."
+                "Name a `head` to do without it, or export a classifier that was fitted with `adapter='finetune'`."
             )
         graph = EpisodeGraph(replace(model, head=model.choose_head(head)), fixed_size=fixed_size)
     else:

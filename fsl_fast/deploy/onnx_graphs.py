@@ -234,7 +234,7 @@ class EpisodeGraph(Embedder):
         if not model.head.exports_episodes:
             able = ", ".join(name for name, head in HEADS.items() if head.exports_episodes)
             raise InputError(
-                f"An episode graph takes a --head of {able}, and not '{model.head.name}'. "
+                f"An episode graph takes a `head` of {able}, and not '{model.head.name}'. "
                 "To deploy any head on fixed classes, export what `fsl-fast fit` writes."
             )
         super().__init__(model, model.head.needs, fixed_size=fixed_size)

@@ -1,4 +1,4 @@
-"""`export --int8`: half of the images choose the layers that stay in float32, and the rest judge the file."""
+"""Export in int8: half of the images choose the layers that stay in float32, and the rest judge the file."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ LEAST_SAME_FLAGS = 0.95  # a limit on a distance has familiar images on both sid
 LEAST_SPEEDUP = 1.1  # less is within the error of the timing
 # Half of them are checked, and on fewer than 50 there is no figure between 98% and 100%.
 FEWEST_IMAGES, MOST_IMAGES = 100, 512
-WHICH_IMAGES = f"Pass as --images at least {FEWEST_IMAGES} like those it will meet, and none of a fit's own."
+WHICH_IMAGES = f"Pass as `images` at least {FEWEST_IMAGES} like those it will meet, and none of a fit's own."
 # What the search aims for is stricter than the check, so that a file seldom fails that by chance.
 AIMED_CHANGED_LABELS, AIMED_MOVED = 0.01, 0.02
 SECTIONS = 8  # of the network. The search quantises it at most twice as many times.
@@ -62,12 +62,12 @@ def unseen_halves(graph: Embedder, paths: Sequence[str], fitted: Collection[str]
             break
     if len(found) < FEWEST_IMAGES:
         raise InputError(
-            f"Only {len(found)} of the {len(paths)} --images are readable, distinct and outside the fit, which is too "
+            f"Only {len(found)} of the {len(paths)} `images` are readable, distinct and outside the fit, which is too "
             f"few for half of them to show {LEAST_SAME_LABELS:.0%} agreement. {WHICH_IMAGES}"
         )
     if len(found) < min(len(paths), MOST_IMAGES):
         logger.warning(
-            f"{len(paths) - len(found)} of the --images are the fit's own, repeated or unreadable, and are left out."
+            f"{len(paths) - len(found)} of the `images` are the fit's own, repeated or unreadable, and are left out."
         )
     pixels = np.stack([found[place] for place in sorted(found)])
     return Halves(pixels[1::2], pixels[::2])  # so that each folder is in both
@@ -77,12 +77,12 @@ def search(
     graph: Embedder, network: onnx.ModelProto, backs: Sequence[onnx.ModelProto], halves: Halves, timed: Feeds
 ) -> tuple[onnx.ModelProto, Quantised]:
     """The whole int8 graph and its figures, or else an InputError. It is timed on the inputs `timed`."""
-    logger.info("Running the float32 network on the --images.")
+    logger.info("Running the float32 network on the `images`.")
     wanted = answer(graph, network, backs, halves.check)
     if np.bincount(wanted.labels).max() >= LEAST_SAME_LABELS * len(wanted.labels):
         raise InputError(
-            "Nearly all of the --images get one label, so a file that gave no other would pass. "
-            "Pass --images of every class."
+            "Nearly all of the `images` get one label, so a file that gave no other would pass. "
+            "Pass `images` of every class."
         )
     chosen = _choose(graph, network, backs, halves.calibration, timed)
     onnx.checker.check_model(chosen.whole, full_check=True)
@@ -184,4 +184,4 @@ def _require_agreement(figures: Quantised, same_flags: float) -> None:
 
 
 def _refusal(reason: str) -> InputError:
-    return InputError(f"Nothing was written: {reason}. Export without --int8, or choose another model.")
+    return InputError(f"Nothing was written: {reason}. Export without `int8=True`, or choose another model.")

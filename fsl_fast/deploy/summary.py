@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-ORIGINS = {"given": "images", "fit": "images of the fit", "made": "made-up images (--images gives real ones)"}
+ORIGINS = {"given": "images", "fit": "images of the fit", "made": "made-up images (`images` gives real ones)"}
 
 
 @dataclass(frozen=True)

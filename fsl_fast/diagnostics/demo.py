@@ -84,7 +84,7 @@ def _save(sets: dict[Path, dict[Path, Image.Image]]) -> None:
         for found in images_under(folder) if folder.is_dir() else []:
             if Path(found).relative_to(folder) not in images:
                 raise InputError(
-                    f"{found} is not the demo's, which needs that folder for its own: choose another --out."
+                    f"{found} is not the demo's, which needs that folder for its own: choose another `out`."
                 )
     for folder, images in sets.items():
         for name, image in images.items():

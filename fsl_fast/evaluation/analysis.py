@@ -59,7 +59,7 @@ def analyze(
     where, folder = choose_device(device), output_folder(out)
     named = dict(models) if isinstance(models, Mapping) else {str(model): model for model in distinct(models)}
     if not named or not distinct(data):
-        raise InputError("An analysis needs at least one model and one --data.")
+        raise InputError("An analysis needs at least one model and one `data`.")
     check_protocol(way, shot, query, episodes)
     check_side(image_size)
     for model in named.values():

@@ -85,7 +85,7 @@ def evaluate(
     where = choose_device(device)
     folder = None if out is None else distributed.by_leader(lambda: output_folder(out))
     if not distinct(models) or not distinct(data) or not distinct(shot):
-        raise InputError("An evaluation needs at least one model, one --data and one --shot.")
+        raise InputError("An evaluation needs at least one model, one `data` and one `shot`.")
     for shots in distinct(shot):
         check_protocol(way, shots, query, episodes)
     check_side(image_size)

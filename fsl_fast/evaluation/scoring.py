@@ -53,7 +53,7 @@ class Trial:
         if not scores.isfinite().all():
             raise InputError(
                 f"The head '{self.head.name}' got scores that are not finite, from episode {self.done} on. "
-                "If an adapter diverged, lower its rate, as in --adapter finetune:lr=0.001."
+                "If an adapter diverged, lower its rate, as in `adapter='finetune:lr=0.001'`."
             )
         predictions = scores.argmax(-1)
         self.journal.extend(predictions.tolist())

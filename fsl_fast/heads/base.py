@@ -162,5 +162,5 @@ def on_rows_in_use(function: Callable[[Tensor], Tensor], x: Tensor, episodes: Ep
 def wrong_size(part: Part, trained: object, given: object) -> InputError:
     return InputError(
         f"'{part.name}' was learned on {trained}, and these images give {given}: "
-        "use the --image-size that the model was trained at, or a head without learned parts."
+        "use the `image_size` that the model was trained at, or a head without learned parts."
     )

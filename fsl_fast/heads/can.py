@@ -26,7 +26,7 @@ class CAN(Head):
     def __init__(self, *, side: Count | None = None) -> None:
         super().__init__()
         if side is None:
-            raise InputError("The head 'can' is learned in training: it needs a model made by `train --method can`.")
+            raise InputError("The head 'can' is learned in training: it needs a model trained with `method='can'`.")
         self.side = side
         self.kernel = nn.Sequential(nn.Linear(side**2, side), nn.BatchNorm1d(side), nn.ReLU(), nn.Linear(side, side**2))
 

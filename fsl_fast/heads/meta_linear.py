@@ -36,7 +36,7 @@ class LearnedStart(nn.Linear):
         if ways > self.out_features:
             raise InputError(
                 f"'{owner.name}' was learned for {self.out_features} classes and cannot take {ways}: "
-                f"train with --way {ways}, or choose --head prototype --adapter none."
+                f"train with `way={ways}`, or choose `head='prototype'` and `adapter='none'`."
             )
 
 

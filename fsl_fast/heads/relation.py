@@ -36,7 +36,7 @@ class Relation(Head):
         super().__init__()
         if channels is None or side is None:
             raise InputError(
-                "The head 'relation' is learned in training: it needs a model made by `train --method relationnet`."
+                "The head 'relation' is learned in training: it needs a model trained with `method='relationnet'`."
             )
         self.side = side
         self.transductive = self.needs_every_class = statistics == "query"

@@ -37,7 +37,7 @@ def resized(image: Image.Image, width: int, height: int, method: int = Image.Res
 def check_side(side: int | None) -> None:
     """Refuse an input size over the limit, before a network is built for it."""
     if side is not None and side > MAX_SIDE:
-        raise InputError(f"An image size of {side:,} px is over the limit of {MAX_SIDE:,}: lower --image-size.")
+        raise InputError(f"An image size of {side:,} px is over the limit of {MAX_SIDE:,}: lower `image_size`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class Preprocessing:
         if self.resize > MAX_SIDE:
             raise InputError(
                 f"Images of {self.size:,} px would be cropped from {self.resize:,} px, which is over the limit of "
-                f"{MAX_SIDE:,}: lower --image-size, or in training test_resize."
+                f"{MAX_SIDE:,}: lower `image_size`, or in training test_resize."
             )
         if not 1 <= self.size <= self.resize:
             raise InputError(f"The image size must be between 1 and the resize ({self.resize}), not {self.size}.")

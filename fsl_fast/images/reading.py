@@ -55,7 +55,7 @@ def read_bytes(path: PathLike) -> bytes:
 def decode(content: bytes | Image.Image, name: str, bit_depth: int | None = None) -> tuple[Image.Image, int | None]:
     """What `read_image` gives and, for a 16-bit file, its largest value, which `check_bit_depth` wants."""
     if bit_depth is not None and not 8 <= bit_depth <= 16:
-        raise InputError(f"--bit-depth must be between 8 and 16, not {bit_depth}.")
+        raise InputError(f"`bit_depth` must be between 8 and 16, not {bit_depth}.")
     try:
         return _decode(_open(io.BytesIO(content)) if isinstance(content, bytes) else content, bit_depth or 16)
     except UnidentifiedImageError as error:
@@ -101,7 +101,7 @@ def check_bit_depth(peaks: Iterable[int | None], bit_depth: int | None) -> None:
     if dark:
         raise InputError(
             f"Every 16-bit image here ({dark}) stays under 4,096, so it would be read as nearly black. "
-            "Give the sensor's depth, as in --bit-depth 12, or --bit-depth 16 if the images really are that dark."
+            "Give the sensor's depth, as in `bit_depth=12`, or `bit_depth=16` if the images really are that dark."
         )
 
 
@@ -154,7 +154,7 @@ def _decode(opened: Image.Image, bit_depth: int) -> tuple[Image.Image, int | Non
     if not deep:
         return image, None
     if bit_depth < 16:
-        raise UnreadableImage("--bit-depth applies to grey files, and this is 16-bit colour; save it with 8 bits")
+        raise UnreadableImage("`bit_depth` applies to grey files, and this is 16-bit colour; save it with 8 bits")
     return image, int(np.asarray(image).max()) << 8
 
 
@@ -162,7 +162,7 @@ def _scale_grey(image: Image.Image, bit_depth: int, white_is_zero: bool) -> tupl
     values = np.asarray(image)
     low, peak, white = int(values.min()), int(values.max()), 2**bit_depth - 1
     if low < 0 or peak > white:
-        raise UnreadableImage(f"its values run from {low} to {peak}, but a --bit-depth of {bit_depth} ends at {white}")
+        raise UnreadableImage(f"its values run from {low} to {peak}, but a `bit_depth` of {bit_depth} ends at {white}")
     levels = np.rint(np.linspace(0, 255, white + 1)).astype(np.uint8)
     grey = (levels[::-1] if white_is_zero else levels)[values]
     if "transparency" in image.info:

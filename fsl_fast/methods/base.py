@@ -120,7 +120,7 @@ class Method(nn.Module, Generic[R]):
         """Bring `backbone` up to date before it is tested or saved, where training changes something else."""
 
     def learn_from(self, teacher: Method[Any]) -> None:
-        raise InputError("Only the method rfs learns from a teacher: leave out --teacher.")
+        raise InputError("Only the method rfs learns from a teacher: leave out `teacher`.")
 
     def redraw(self) -> None:
         """The start that the projector paper's code gives RFS and CAN. Pretrained weights are kept."""

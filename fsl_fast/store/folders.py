@@ -34,9 +34,9 @@ def _locked(folder: Path) -> Iterator[None]:
         lock = FileLock(folder / LOCK, timeout=0)
         lock.acquire()
     except Timeout:
-        raise InputError(f"Another process is writing to {folder}: wait for it, or choose another --out.") from None
+        raise InputError(f"Another process is writing to {folder}: wait for it, or choose another `out`.") from None
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another `out`.") from error
     try:
         with writing(folder):
             for partial in folder.glob(PARTIAL.format("*")):  # left by a writer that was killed

@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from fsl_fast import distributed
 from fsl_fast.common.errors import InputError
@@ -18,7 +18,68 @@ from fsl_fast.store.tensor_file import check_format
 FORMAT = 1
 RESULTS, EPISODES = "results.json", "episodes"
 
-Row = dict[str, Any]
+
+class Heading(TypedDict):
+    """All of a result but its figures. docs/evaluation.md describes each field."""
+
+    key: str  # covers all that decides an episode's predictions, and nothing else
+
+    model: str
+    data: str
+    head: str
+    adapter: str
+    views: str
+    precision: str
+    way: int
+    shot: int
+    query: int
+    imbalance: float | None
+    episodes: int
+    seed: int
+
+    transductive: bool
+    classes: dict[str, int]
+    duplicates: int
+    skipped: list[str]
+    data_fingerprint: str
+    backbone: dict[str, Any]
+    preprocessing: dict[str, Any]
+    head_options: dict[str, Any]
+    adapter_options: dict[str, Any]
+    training: dict[str, Any] | None
+    environment: dict[str, str]
+    rerun: dict[str, Any]
+    views_of_line: NotRequired[str]  # in a study, whose named line may use other views on each target
+
+
+class Row(Heading):
+    """One result. Accuracies are in percent."""
+
+    per_episode: list[float]
+    accuracy: float
+    ci95: float
+
+
+class AnalysisRow(TypedDict):
+    """The features of one model on one target, and the accuracy that they give."""
+
+    model: str
+    data: str
+    source: str
+    kl: float
+    d1: float
+    v: float
+    r: float
+    head: str
+    adapter: str
+    transductive: bool
+    way: int
+    shot: int
+    query: int
+    episodes: int
+    seed: int
+    accuracy: float
+    ci95: float
 
 
 def mean_and_interval(values: Sequence[float]) -> tuple[float, float]:
@@ -35,7 +96,7 @@ def read_rows(folder: Path) -> list[Row]:
         check_format(path, content["format"], FORMAT)
         return content["rows"]
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise InputError(f"{path} does not hold fsl_fast's results: move it away, or choose another --out.") from error
+        raise InputError(f"{path} does not hold fsl_fast's results: move it away, or choose another `out`.") from error
 
 
 def write_rows(folder: Path, rows: list[Row]) -> None:
@@ -44,7 +105,7 @@ def write_rows(folder: Path, rows: list[Row]) -> None:
         partial.write_text(f'{{"format": {FORMAT}, "rows": [\n{lines}\n]}}\n')
 
 
-def journal_path(folder: Path, row: Row) -> Path:
+def journal_path(folder: Path, row: Heading) -> Path:
     return folder / EPISODES / f"{row['key']}.jsonl"
 
 

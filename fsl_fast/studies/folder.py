@@ -84,7 +84,7 @@ def format_of(path: Path) -> int:
     try:
         found = json.loads(summary.read_bytes())["format"]
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{summary} is damaged: restore it, or choose another --out.") from error
+        raise InputError(f"{summary} is damaged: restore it, or choose another `out`.") from error
     tensor_file.check_format(summary, found, FORMAT)
     return found
 
@@ -95,4 +95,4 @@ def refuse_other_results(path: Path) -> None:
     ours = summary.is_file() and b'"failures": [' in summary.read_bytes()
     for file in (summary, path / results.RESULTS):
         if file.exists() and not ours:
-            raise InputError(f"{file} is not from a study, and would be replaced: choose another --out.")
+            raise InputError(f"{file} is not from a study, and would be replaced: choose another `out`.")

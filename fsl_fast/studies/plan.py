@@ -121,9 +121,7 @@ def make_plan(recipe: StudyRecipe, reading: Section) -> Plan:
     analysis = None
     if (block := recipe.analysis) and block["data"]:
         if len(shots := _shots_of(block)) > 1:
-            raise InputError(
-                f"An analysis takes one number of shots, not {shots}: choose it with --set analyze.shot=5."
-            )
+            raise InputError(f"An analysis takes one number of shots, not {shots}: choose it with `analyze.shot=5`.")
         analysis = {**_typed_options(block), "shot": shots[0], "data": block["data"]}
     plan = Plan(recipe.title, recipe.source, reading, runs, jobs, analysis, recipe.adapter_options)
     _check_limits(plan)

@@ -1,4 +1,4 @@
-"""`study --dry-run`: the work that is left, what stands in its way, and about how long it will take."""
+"""A study's dry run: the work that is left, what stands in its way, and about how long it will take."""
 
 from __future__ import annotations
 

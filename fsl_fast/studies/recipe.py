@@ -79,9 +79,9 @@ def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None, form
 
     every_setting = list(dict.fromkeys(name for method in METHODS for name in settings_of(method)))
     changed = _by_section(changes or {})
-    training = _table(changed.pop("train", {}), "--set", every_setting)
-    testing = _table(changed.pop("eval", {}), "--set eval", [key for key in EVAL_KEYS if key != "name"])
-    analysing = _table(changed.pop("analyze", {}), "--set analyze", ANALYZE_KEYS)
+    training = _table(changed.pop("train", {}), "the changes", every_setting)
+    testing = _table(changed.pop("eval", {}), "the changes to eval", [key for key in EVAL_KEYS if key != "name"])
+    analysing = _table(changed.pop("analyze", {}), "the changes to analyze", ANALYZE_KEYS)
     shared = _table(content.get("train", {}), "[train]", every_setting)
     common = _table(content.get("eval", {}), "[eval]", EVAL_KEYS)
 
@@ -139,7 +139,7 @@ def _by_section(changes: Mapping[str, Any]) -> dict[str, Section]:
         section, _, key = name.replace("-", "_").rpartition(".")
         section = section.replace("_", "-") or "train"
         if section not in (known := ["train", "eval", "analyze", *ADAPTERS]):
-            raise unknown("section in --set", section, known)
+            raise unknown("section in the changes", section, known)
         sections.setdefault(section, {})[key] = value
     return sections
 

@@ -84,7 +84,7 @@ def study(
     if former:
         logger.info(
             f"{folder} goes on with the recipes and defaults that it was begun with. For table-a3, mct, tmhfs, mtl and "
-            "ldp:rounds as their papers' code has them, choose another --out."
+            "ldp:rounds as their papers' code has them, choose another `out`."
         )
     with continuing(folder):
         if dry_run:
@@ -95,7 +95,7 @@ def study(
         obstacles = root.obstacles(plan)
         reasons = listing([why.partition("\n")[0] for _, why in obstacles])
         if all(root.refusal(*demand) for demand in plan.demands()):
-            raise InputError(f"None of the recipe's targets can be evaluated. --dry-run says more.{reasons}")
+            raise InputError(f"None of the recipe's targets can be evaluated. `dry_run=True` says more.{reasons}")
         if obstacles:
             logger.warning(f"The study goes on without the cells that these rule out:{reasons}")
         with claim(folder):
@@ -169,7 +169,7 @@ class _Work:
 
     def fail(self, what: str, error: Exception) -> None:
         if out_of_memory(error):
-            error = InputError("Out of memory. Lower --image-size, --episodes or --set batch.")
+            error = InputError("Out of memory. Lower `image_size`, `episodes` or the setting batch.")
         why = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         logger.warning(
             f"Failed: {what}: {why if isinstance(error, InputError) else ''.join(traceback.format_exception(error))}"

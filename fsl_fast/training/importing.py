@@ -32,7 +32,7 @@ def import_weights(
     path = output_file(out, overwrite, [file])
     size, resize = checked("image_size", image_size, Count), checked("test_resize", test_resize, Count | None)
     if resize is not None and resize < size:
-        raise InputError(f"Images are resized before they are cropped, so --test-resize must be {size} or more.")
+        raise InputError(f"Images are resized before they are cropped, so `test_resize` must be {size} or more.")
     preprocessing = Recipe(image_size=size, test_resize=resize or libfewshot_resize(size)).preprocessing()
     found, options, weights = convert(Path(file).expanduser())
     name, changes = parse_spec(backbone or found)

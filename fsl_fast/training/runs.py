@@ -35,7 +35,7 @@ def refuse_foreign_files(folder: Path) -> None:
             if os.path.lexists(path) and not _belongs_to_run(path):
                 raise InputError(
                     f"{path} was not written by fsl_fast, and a run needs its name: "
-                    "move it away, or choose another --out."
+                    "move it away, or choose another `out`."
                 )
 
 

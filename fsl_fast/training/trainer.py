@@ -69,7 +69,7 @@ class Trainer:
         elif min(len(source.classes), recipe.batch) < 2:
             raise InputError(f"Training needs at least 2 classes and a batch of 2; {source.name} has {source.counts}.")
         elif min(len(source), recipe.batch) < 2 * distributed.size():
-            raise InputError("Each process needs at least 2 images of a batch: raise --set batch, or use fewer.")
+            raise InputError("Each process needs at least 2 images of a batch: raise the setting batch, or use fewer.")
         self.validation_adapter = model.adapter if method.validates_adapted else None
         self.validation_tasks = self.draw_validation()
         self.pixels = TrainingImages(source, recipe.augmentation, recipe.image_size)
@@ -92,7 +92,7 @@ class Trainer:
             return sample_episodes(self.validation, count=recipe.val_episodes, seed=recipe.seed, **shape)
         except InputError as error:
             raise InputError(
-                f"{error}\nThat is for validation, which takes --set val_way=N; --set val_episodes=0 turns it off."
+                f"{error}\nThat is for validation, which takes `val_way=N`; `val_episodes=0` turns it off."
             ) from error
 
     def draw_episodes(self, step: int) -> Tasks:
@@ -162,7 +162,7 @@ class Trainer:
             if not math.isfinite(loss + norm):
                 raise InputError(
                     f"The loss or its gradient is not finite at step {progress.step + 1}. The likely cause is a "
-                    f"learning rate that is too high: try --set lr={self.recipe.lr / 10:g}. "
+                    f"learning rate that is too high: try `lr={self.recipe.lr / 10:g}`. "
                     "Checkpoints from before that step are kept."
                 )
             progress.loss_sum += loss

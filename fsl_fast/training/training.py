@@ -62,7 +62,7 @@ def train(
     given = {**_read_config(config), **{name: value for name, value in settings.items() if value is not None}}
     given |= {name: str(given[name]) for name in BEYOND_RECIPE if name in given}
     if resume and overwrite:
-        raise InputError("--resume continues a run and --overwrite replaces it: pass only one.")
+        raise InputError("`resume=True` continues a run and `overwrite=True` replaces it: pass only one.")
     inputs = [file for role in ("init", "teacher") if role in given for file in model_files(given[role])]
     if not distributed.by_leader(lambda: _check_folder(folder, resume, overwrite, inputs)):
         recipe = make_recipe(given)[1]  # a wrong name or size is refused before the images are read
@@ -91,8 +91,10 @@ def _check_folder(folder: Path, resume: bool, overwrite: bool, inputs: list[Path
 
 def _refuse_to_replace(folder: Path) -> None:
     if runs.holds_run(folder):
-        ways_on = "--resume to continue it, " if (folder / LAST).exists() else ""
-        raise InputError(f"{folder} already holds a run: pass {ways_on}--overwrite to replace it, or another --out.")
+        ways_on = "`resume=True` to continue it, " if (folder / LAST).exists() else ""
+        raise InputError(
+            f"{folder} already holds a run: pass {ways_on}`overwrite=True` to replace it, or another `out`."
+        )
 
 
 def _read_config(config: PathLike | None) -> Settings:
@@ -101,13 +103,10 @@ def _read_config(config: PathLike | None) -> Settings:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {config} as TOML in UTF-8: {error}") from error
     if config is not None and not content:
-        raise InputError(f"{config} holds no settings: fill it in, or leave out --config for the defaults.")
+        raise InputError(f"{config} holds no settings: fill it in, or leave out `config` for the defaults.")
     settings = {name.replace("-", "_"): value for name, value in content.items()}
     for name in filter(settings.__contains__, OPTIONS):
-        raise InputError(
-            f"{name} is an option of `train`, not a setting: take it out of {config}, "
-            f"and pass --{name.replace('_', '-')}."
-        )
+        raise InputError(f"{name} is an option of `train`, not a setting: take it out of {config}, and pass `{name}`.")
     return settings
 
 
@@ -198,7 +197,7 @@ def _fresh(
     name, options = parse_spec(spec)
     options = {**(start.backbone.options if start else {}), **kind.backbone_options(name), **options}
     if start and start.backbone.name != name:
-        raise InputError(f"--init {given['init']} is a {start.backbone.name}, not a {name}: leave out --backbone.")
+        raise InputError(f"The `init` {given['init']} is a {start.backbone.name}, not a {name}: leave out `backbone`.")
     recipe = make_recipe(given, name)[1]
 
     with seeded(recipe.seed, torch.device("cpu")):
@@ -207,7 +206,7 @@ def _fresh(
         backbone = backbones.create(name, pretrained=start is None, **options)
         inherited: Preprocessing | None = getattr(backbone, "preprocessing", None)
         if start:
-            fill(backbone, start.backbone.state_dict(), f"--init {given['init']} does not fit {spec}")
+            fill(backbone, start.backbone.state_dict(), f"The `init` {given['init']} does not fit {spec}")
             backbone.pretrained, inherited = True, start.preprocessing
         if "image_size" not in given:
             published = 224 if name == "resnet10" else recipe.image_size
@@ -240,7 +239,7 @@ def _resumed(
     if training["data"] != _describe(source, validation) | {"name": training["data"]["name"]}:
         changes.append("the images or their classes")
     changes += [
-        f"the class {name} is new; --classes can leave it out"
+        f"the class {name} is new; `classes` can leave it out"
         for name in source.classes
         if name not in training["data"]["classes"]
     ]
@@ -284,7 +283,7 @@ def _load_teacher(run: str, preprocessing: Preprocessing, source: ImageSet) -> M
 
 def _training_of(model: Model, run: PathLike) -> dict[str, Any]:
     if model.training is None:
-        raise InputError(f"{run} holds imported weights, not a training run: start from it with --init.")
+        raise InputError(f"{run} holds imported weights, not a training run: start from it with `init`.")
     return model.training
 
 

@@ -259,7 +259,7 @@ def test_mistakes(options, labels, message, model, support):
 
 def test_no_file_is_replaced_unless_told_to(model, stripes, tmp_path):
     (out := tmp_path / "mine").write_text("mine")
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="`overwrite=True`"):
         fsl_fast.fit(stripes / "test", out, model=model)
     with pytest.raises(InputError, match="an input of this job"):
         fsl_fast.fit(stripes / "test", model, model=model, overwrite=True)
@@ -267,7 +267,7 @@ def test_no_file_is_replaced_unless_told_to(model, stripes, tmp_path):
         fsl_fast.fit(stripes / "test", tmp_path / "x.onnx", model=model)
     assert out.read_text() == "mine"
     classifier = fsl_fast.fit(stripes / "test", out, model=model, overwrite=True)
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="`overwrite=True`"):
         classifier.save(out)
 
 

@@ -20,7 +20,7 @@ def model(tmp_path_factory):
 def test_a_head_that_assumes_balance_needs_it_declared(head, model, stripes, tmp_path):
     folder = copy_some(stripes / "test", tmp_path / "images", each=2)
     fsl_fast.fit(folder, tmp_path / "fitted", model=model, head=head)
-    with pytest.raises(InputError, match="Add --balanced if they do"):
+    with pytest.raises(InputError, match="Add `balanced=True` if they do"):
         fsl_fast.predict(tmp_path / "fitted", folder, tmp_path / "labels.csv", transductive=True)
     assert not (tmp_path / "labels.csv").exists()
     alone = fsl_fast.predict(tmp_path / "fitted", stripes / "test")

@@ -150,7 +150,7 @@ def test_every_unreadable_file_is_named_or_skipped(pets, clean, capsys):
     (pets / "dog/cut.png").write_bytes((pets / "dog/dog0.png").read_bytes()[:90])
     (pets / "dog/gone.png").symlink_to(pets / "nowhere.png")
     names = ["IM0001", "empty.jpg", "cut.png", "gone.png"]
-    with pytest.raises(InputError, match="(?s)4 of the 10.*--skip-unreadable.*" + ".*".join(names)):
+    with pytest.raises(InputError, match="(?s)4 of the 10.*`skip_unreadable=True`.*" + ".*".join(names)):
         open_images(pets)
     images = open_images(pets, skip_unreadable=True)
     said = capsys.readouterr().err
@@ -180,7 +180,7 @@ def test_12_bit_files_need_a_bit_depth(tmp_path):
             (tmp_path / folder / label).mkdir(parents=True)
             Image.fromarray(pixels).save(tmp_path / folder / label / "x.png")
     for _ in "cold", "warm":
-        with pytest.raises(InputError, match="--bit-depth"):
+        with pytest.raises(InputError, match="`bit_depth`"):
             open_images(tmp_path / "twelve")
     images, eight = open_images(tmp_path / "twelve", bit_depth=12), open_images(tmp_path / "eight")
     assert images.fingerprint == eight.fingerprint

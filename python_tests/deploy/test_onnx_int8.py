@@ -155,7 +155,7 @@ def test_a_pretrained_network_keeps_its_accuracy_or_is_refused(model, real_data,
     try:
         fsl_fast.export(tmp_path / "fitted", tmp_path / "x.onnx", int8=True, images=tmp_path / "others")
     except InputError as refusal:
-        assert "Export without --int8" in str(refusal)
+        assert "Export without `int8=True`" in str(refusal)
         assert not (tmp_path / "x.onnx").exists()
         return
     unseen = [path for paths in classes for path in paths[45:]]

@@ -125,12 +125,12 @@ def test_learning_from_images_as_they_come(learn, folders, tmp_path):
     clean = learn(folders / "clean")
     assert learn(folders / "messy") == clean
 
-    with pytest.raises(InputError, match="--bit-depth"):
+    with pytest.raises(InputError, match="`bit_depth`"):
         learn(folders / "twelve-bit")
     assert learn(folders / "twelve-bit", bit_depth=12) == clean
 
     spoilt, names = spoilt_copy(folders, tmp_path)
-    with pytest.raises(InputError, match="--skip-unreadable") as refusal:
+    with pytest.raises(InputError, match="`skip_unreadable=True`") as refusal:
         learn(spoilt)
     assert all(name in str(refusal.value) for name in names)
     assert learn(spoilt, skip_unreadable=True) == clean
@@ -180,7 +180,7 @@ def test_labelling_images_as_they_come(file, folders, tmp_path):
     if file.endswith("onnx"):
         np.testing.assert_allclose(runtime.Classifier(STORED / file).predict_proba(named), clean, atol=1e-5)
 
-    with pytest.raises(InputError, match="--bit-depth"):
+    with pytest.raises(InputError, match="`bit_depth`"):
         predict(folders / "twelve-bit")
     twelve = predict(folders / "twelve-bit", bit_depth=12)
     np.testing.assert_allclose(by_image(twelve, numbered(folders / "twelve-bit")), clean, atol=1e-5)

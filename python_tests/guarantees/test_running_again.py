@@ -85,7 +85,7 @@ def test_an_out_through_a_loop_of_links_is_refused_first(out):
         lambda: fsl_fast.analyze("no model", "no source", "no data", out),
         claim(Path(out)).__enter__,
     ):
-        with pytest.raises(InputError, match=r"symbolic links.*hoose another --out"):
+        with pytest.raises(InputError, match=r"symbolic links.*hoose another `out`"):
             job()
 
 

@@ -181,5 +181,5 @@ def test_rdc_reranks_in_both_spaces():
 
 @pytest.mark.parametrize(("name", "shape"), [("matching", (5,)), ("relation", (9, 9, 6)), ("tpn", (9, 9, 6))])
 def test_a_learned_part_refuses_another_size(name, shape):
-    with pytest.raises(InputError, match="use the --image-size that the model was trained at"):
+    with pytest.raises(InputError, match="use the `image_size` that the model was trained at"):
         make_head(name).check([shape], WAYS)

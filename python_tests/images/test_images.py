@@ -80,14 +80,14 @@ def test_bit_depth(through):
     twelve = np.rint(GREY / 255 * 4095).astype(np.uint16)
     assert np.array_equal(through(twelve, "a.png", 12), as_rgb(GREY))
     assert np.array_equal(through(COLOUR, "a.png", 12), COLOUR)
-    with pytest.raises(InputError, match=r"a\.png.*--bit-depth of 10 ends at 1023"):
+    with pytest.raises(InputError, match=r"a\.png.*`bit_depth` of 10 ends at 1023"):
         through(twelve, "a.png", 10)
     with pytest.raises(InputError, match="between 8 and 16"):
         through(twelve, "a.png", 40)
 
 
 def test_only_a_wholly_dark_set_asks_for_a_bit_depth():
-    with pytest.raises(InputError, match="--bit-depth"):
+    with pytest.raises(InputError, match="`bit_depth`"):
         check_bit_depth([4095, None, 300], None)
     check_bit_depth([4096, 300], None)
     check_bit_depth([None], None)

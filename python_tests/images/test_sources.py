@@ -83,7 +83,7 @@ def test_a_closed_pil_image_whose_pixels_are_gone_is_named(tmp_path):
 def test_twelve_bits_in_memory_need_their_depth():
     grey = PIXELS[..., 0]
     deep = np.rint(grey / 255 * 4095).astype(np.uint16)
-    with pytest.raises(InputError, match="--bit-depth"):
+    with pytest.raises(InputError, match="`bit_depth`"):
         check_sources(list_sources(deep), None)
     np.testing.assert_array_equal(read(deep, 12)[0][..., 0], grey)
 

@@ -191,7 +191,7 @@ def test_a_dry_run_prices_what_is_left_and_writes_nothing(run, tmp_path, monkeyp
     assert done.sheets[0].lines[0] == ["rfs", "conv64f, 32 px", "to train", "48 s", "4 of 4", "3 min"]
     assert "About 7 min" in done.sheets[0].notes[0]
     assert "absent is missing" in done.failures[0][1]
-    assert "add --adapter finetune" in done.failures[1][1]
+    assert "add `adapter='finetune'`" in done.failures[1][1]
 
     run(recipe, target="one", changes={"projector": "full"})
     assert [line[2:] for line in run(recipe, dry_run=True).sheets[0].lines] == [

@@ -25,7 +25,7 @@ def test_options_and_refusals(tmp_path):
     with pytest.raises(InputError, match="holds a conv64f, not a resnet12"):
         fsl_fast.import_weights(source, out, backbone="resnet12")
     assert load_model(fsl_fast.import_weights(source, out, backbone="conv64f:pools=3")).backbone.options["pools"] == 3
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="`overwrite=True`"):
         fsl_fast.import_weights(source, out)
 
 
@@ -41,5 +41,5 @@ def test_images_are_prepared_as_libfewshot_or_its_fork_prepares_them(options, re
 
 
 def test_a_resize_under_the_size_is_refused(tmp_path):
-    with pytest.raises(InputError, match="--test-resize must be 84 or more"):
+    with pytest.raises(InputError, match="`test_resize` must be 84 or more"):
         fsl_fast.import_weights(saved(tmp_path, trained(conv64f)[0]), tmp_path / "model.safetensors", test_resize=80)
