@@ -48,12 +48,18 @@ class ImageSet:
     skipped: tuple[str, ...]  # the files that were left out, each with what is wrong with it
     bit_depth: int | None
     kept_pixels: dict[Preprocessing, dict[str, np.ndarray]] | None = None  # by digest; see `keeping_pixels`
+    features: np.ndarray | None = None  # [M,D], where the set was read from a file of features
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __repr__(self) -> str:
         return f"ImageSet({self.name!r}, {len(self)} images, {len(self.classes)} classes)"
+
+    @property
+    def has_pixels(self) -> bool:
+        """Stored features have none."""
+        return self.features is None
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
