@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from inspect import getmodule
 from typing import Any
 
 import torch
@@ -153,8 +154,8 @@ def logistic(ops: Any, count: int, width: int, ways: int = WAYS, shots: int = SH
             model.decision_function(bank[query].cpu().numpy())
 
     arguments = bank, episodes.support, episodes.labels, episodes.query, ways, 1.0
-    ours = partial(ops.logistic_logits, bank, episodes)
-    return Contest(ours, eager, lambda wrap: partial(wrap(ops.logistic.reference), *arguments), len(few) / count)
+    ours, reference = partial(ops.logistic_logits, bank, episodes), getmodule(ops.logistic_logits).reference
+    return Contest(ours, eager, lambda wrap: partial(wrap(reference), *arguments), len(few) / count)
 
 
 def sgd(ops: Any, count: int, width: int, epochs: int) -> Contest:

@@ -6,16 +6,16 @@
 
 #include "cpu/bn_pool_relu.h"
 #include "cpu/conv3x3.h"
-#include "cpu/conv3x3_weight.h"
-#include "cpu/dn4.h"
-#include "cpu/dn4_backward.h"
+#include "cpu/conv3x3_weight_gradient.h"
+#include "cpu/dn4_logits.h"
+#include "cpu/dn4_logits_backward.h"
 #include "cpu/linear_bn_relu.h"
-#include "cpu/logistic.h"
+#include "cpu/logistic_logits.h"
 #include "cpu/multiply_adds.h"
-#include "cpu/prototype.h"
+#include "cpu/prototype_logits.h"
 #include "cpu/resize.h"
-#include "cpu/ridge.h"
-#include "cpu/sgd.h"
+#include "cpu/ridge_logits.h"
+#include "cpu/sgd_logits.h"
 #include "cpu/transduce.h"
 
 namespace fsl {

@@ -8,9 +8,9 @@
 #pragma nv_diag_suppress 20011
 #include "checks.h"
 #pragma nv_diag_default 20011
-#include "cuda/logistic.cuh"
-#include "cuda/prototype_backward.cuh"
-#include "cuda/sgd.cuh"
+#include "cuda/logistic_logits.cuh"
+#include "cuda/prototype_logits_backward.cuh"
+#include "cuda/sgd_logits.cuh"
 #include "cuda/transduce.cuh"
 #include "cuda/words.cuh"
 

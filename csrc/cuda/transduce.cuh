@@ -1,4 +1,4 @@
-// All passes of fsl_fast/ops/transduction.py over all branches. Every prototype is a weighted sum of n = ways + Q rows,
+// All passes of fsl_fast/ops/transduce.py over all branches. Every prototype is a weighted sum of n = ways + Q rows,
 // the means of the classes' support and then the queries, so each branch's n x n Gram matrix is all that they need.
 #pragma once
 

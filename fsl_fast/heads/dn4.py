@@ -10,7 +10,7 @@ from fsl_fast import ops
 from fsl_fast.backbones import MAP
 from fsl_fast.common.options import Count
 from fsl_fast.heads.base import Features, Fitted, Head
-from fsl_fast.ops.dn4 import dn4_scores
+from fsl_fast.ops.dn4_logits import dn4_scores
 
 
 class DN4(Head):

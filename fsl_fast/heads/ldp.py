@@ -11,7 +11,7 @@ from fsl_fast import ops
 from fsl_fast.common.options import Count, Positive
 from fsl_fast.heads.base import Features, Fitted, LinearHead, class_means, compact, nearest, signed_power
 from fsl_fast.ops.episodes import membership
-from fsl_fast.ops.logistic import fit_logistic
+from fsl_fast.ops.logistic_logits import fit_logistic
 
 
 class LDP(LinearHead):

@@ -8,7 +8,7 @@ from torch import Tensor
 from fsl_fast import ops
 from fsl_fast.common.options import Positive
 from fsl_fast.heads.base import Features, Fitted, LinearHead, compact
-from fsl_fast.ops.logistic import fit_logistic
+from fsl_fast.ops.logistic_logits import fit_logistic
 
 
 class Logistic(LinearHead):

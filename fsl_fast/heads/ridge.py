@@ -8,7 +8,7 @@ from torch import Tensor
 from fsl_fast import ops
 from fsl_fast.common.options import Positive
 from fsl_fast.heads.base import Features, Fitted, LinearHead, compact
-from fsl_fast.ops.ridge import fit_ridge
+from fsl_fast.ops.ridge_logits import fit_ridge
 
 
 class Ridge(LinearHead):

@@ -8,7 +8,7 @@ from torch import Tensor
 from fsl_fast import ops
 from fsl_fast.common.options import Count, Positive
 from fsl_fast.heads.base import Features, Fitted, LinearHead
-from fsl_fast.ops.sgd import cosine_input, fit_sgd
+from fsl_fast.ops.sgd_logits import cosine_input, fit_sgd
 
 
 class Linear(LinearHead):

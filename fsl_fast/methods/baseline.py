@@ -9,7 +9,7 @@ from torch.nn.utils.parametrizations import weight_norm
 from fsl_fast import heads
 from fsl_fast.methods.base import Batch, Method
 from fsl_fast.methods.recipe import BatchRecipe
-from fsl_fast.ops.sgd import cosine_input, cosine_scale
+from fsl_fast.ops.sgd_logits import cosine_input, cosine_scale
 
 
 class Baseline(Method[BatchRecipe]):

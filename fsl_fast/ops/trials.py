@@ -17,18 +17,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.ops.convolution import conv3x3
+from fsl_fast.ops.bn_pool_relu import bn_pool_relu
+from fsl_fast.ops.conv3x3 import conv3x3
 from fsl_fast.ops.dispatch import backend
-from fsl_fast.ops.dn4 import dn4_logits
+from fsl_fast.ops.dn4_logits import dn4_logits
 from fsl_fast.ops.episodes import Episodes
-from fsl_fast.ops.grouped_convolution import grouped_conv
-from fsl_fast.ops.logistic import logistic_logits
-from fsl_fast.ops.normalisation import bn_pool_relu
-from fsl_fast.ops.projection import linear_bn_relu
-from fsl_fast.ops.prototype import prototype_logits
-from fsl_fast.ops.ridge import ridge_logits
-from fsl_fast.ops.sgd import sgd_logits
-from fsl_fast.ops.transduction import transduce
+from fsl_fast.ops.grouped_conv import grouped_conv
+from fsl_fast.ops.linear_bn_relu import linear_bn_relu
+from fsl_fast.ops.logistic_logits import logistic_logits
+from fsl_fast.ops.prototype_logits import prototype_logits
+from fsl_fast.ops.ridge_logits import ridge_logits
+from fsl_fast.ops.sgd_logits import sgd_logits
+from fsl_fast.ops.transduce import transduce
 
 # Sound kernels are within 2e-5 (mostly 1e-6), 5e-4 and 4e-3. The last two are the rounding of the results themselves.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}

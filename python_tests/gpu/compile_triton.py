@@ -27,7 +27,7 @@ def indices(episodes, items, queries):
 
 
 def gram(rows, width, dtype=torch.float32):
-    from fsl_fast.kernels.gram import add_residual_gram
+    from fsl_fast.kernels.transduce import add_residual_gram
 
     outputs = torch.empty(2, rows), torch.empty(2, rows, rows, dtype=torch.float64)
     add_residual_gram(torch.empty(rows, width, dtype=dtype), indices(2, rows, 1)[0], *outputs)
@@ -35,29 +35,29 @@ def gram(rows, width, dtype=torch.float32):
 
 def dn4(positions, channels, k=3, dtype=torch.float32, gradient=False, rows=100, sizes=(2, 25, 75), ways=5):
     bank, (support, labels, query) = torch.zeros(rows, positions, channels, dtype=dtype), indices(*sizes)
-    logits, neighbours = gpu.dn4.dn4_logits(bank, support, labels, query, ways, k, gradient)
+    logits, neighbours = gpu.dn4_logits.dn4_logits(bank, support, labels, query, ways, k, gradient)
     if gradient:
-        gpu.dn4.dn4_logits_backward(logits, bank, support, query, neighbours)
+        gpu.dn4_logits.dn4_logits_backward(logits, bank, support, query, neighbours)
 
 
 def layer(rows, inputs, outputs, dtype=torch.float32, training=True, wanted=(True, True)):
     vector = torch.ones(outputs)
     leaves = torch.zeros(rows, inputs, dtype=dtype), torch.zeros(outputs, inputs, dtype=dtype), vector, vector, vector
-    y, *kept, _ = gpu.projection.linear_bn_relu(*leaves, *[None if training else vector] * 2, 1e-5)
-    gpu.projection.linear_bn_relu_backward(y, *leaves, *kept, training, 1e-5, *wanted)
+    y, *kept, _ = gpu.linear_bn_relu.linear_bn_relu(*leaves, *[None if training else vector] * 2, 1e-5)
+    gpu.linear_bn_relu.linear_bn_relu_backward(y, *leaves, *kept, training, 1e-5, *wanted)
 
 
 def maps(shape, pool, skip, dtype=torch.float32):
     z, vector = torch.zeros(shape, dtype=dtype), torch.ones(shape[1])
     inputs = z, vector, vector, z if skip else None, 0.1, pool, 1e-5
-    y, mean, var = gpu.normalisation.bn_pool_relu(*inputs)
-    gpu.normalisation.bn_pool_relu_backward(y, *inputs, mean, var)
+    y, mean, var = gpu.bn_pool_relu.bn_pool_relu(*inputs)
+    gpu.bn_pool_relu.bn_pool_relu_backward(y, *inputs, mean, var)
 
 
 def grouped(side, inputs, outputs, dtype=torch.float32, size=3):
     x, weight = torch.zeros(1, 2 * inputs, side, side, dtype=dtype), torch.zeros(2 * outputs, inputs, size, size)
-    y = gpu.grouped_convolution.grouped_conv(x, weight, 2)
-    gpu.grouped_convolution.grouped_conv_backward(y, x, weight, 2, inputs > 3, True)
+    y = gpu.grouped_conv.grouped_conv(x, weight, 2)
+    gpu.grouped_conv.grouped_conv_backward(y, x, weight, 2, inputs > 3, True)
 
 
 HALVES = torch.float16, torch.bfloat16

@@ -1,6 +1,7 @@
 """What the ops promise on every device, by the very tests that hold the CPU to it."""
 
 from functools import partial
+from inspect import getmodule
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def test_episodes_do_not_affect_each_other(call, episodes, monkeypatch):
     bank = call.bank()
     together = call.run(bank, episodes)
     assert_close(call.run(bank, episodes[1:]), together[1:])
-    for module in ops.gpu.dn4, ops.gpu.transduction:
+    for module in ops.gpu.dn4_logits, ops.gpu.transduce:
         monkeypatch.setattr(module, "SCRATCH_BYTES", 1)
     assert_close(call.run(bank, episodes), together)
 
@@ -146,17 +147,17 @@ def test_a_half_precision_layer_is_as_accurate_as_the_modules(width, dtype):
 
 
 def test_a_logistic_solve_that_does_not_converge_raises_as_on_the_cpu(episodes, monkeypatch):
-    def giving_up(*arguments, solve=ops.logistic.operator):
+    def giving_up(*arguments, solve=torch.ops.fsl_fast.logistic_logits):
         """As the kernel does, after its last Newton step."""
         return solve(*arguments).index_fill_(0, torch.tensor(1), torch.nan)
 
-    monkeypatch.setattr(ops.logistic, "_on_gpu", lambda features: True)
+    monkeypatch.setattr(getmodule(ops.logistic_logits), "_on_gpu", lambda features: True)
     bank = torch.randn(ROWS, 9)
     assert ops.logistic_logits(bank, episodes).isfinite().all()
     for row in 0, 4:  # a NaN that came in is no failure to converge
         contract.test_nan_in_gives_nan_out_in_that_episode_alone(CALLS["logistic"], row, torch.nan)
 
-    monkeypatch.setattr(ops.logistic, "operator", giving_up)
+    monkeypatch.setattr(getmodule(ops.logistic_logits), "operator", giving_up)
     with pytest.raises(RuntimeError, match=r"did not converge\. Normalise the features, or lower c"):
         ops.logistic_logits(bank, episodes)
     assert ops.logistic_logits(bank.requires_grad_(), episodes)[1].isnan().all()  # a training step does not wait

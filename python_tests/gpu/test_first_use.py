@@ -5,6 +5,7 @@ Most tests here have the CPU's kernels checked as a GPU's are, since those are q
 
 import time
 from collections import Counter
+from inspect import getmodule
 
 import pytest
 import torch
@@ -167,13 +168,13 @@ class TestOnQuickKernels:
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
     @pytest.mark.parametrize("term", ["mean", "slope"])
     def test_a_term_missing_from_a_gradient_shows(self, term, dtype, monkeypatch):
-        def wrong(grad, z, gamma, *rest, backward=ops.normalisation.backward_operator):
+        def wrong(grad, z, gamma, *rest, backward=torch.ops.fsl_fast.bn_pool_relu_backward):
             dz, dgamma, dbeta, dskip = backward(grad, z, gamma, *rest)
             mean, inverse = rest[-2][:, None, None], rest[-1].rsqrt()[:, None, None]
             lost = dbeta[:, None, None] if term == "mean" else dgamma[:, None, None] * (z - mean) * inverse
             return (dz + lost * gamma[:, None, None] * inverse / z[:, 0].numel()).to(dtype), dgamma, dbeta, dskip
 
-        monkeypatch.setattr(ops.normalisation, "backward_operator", wrong)
+        monkeypatch.setattr(getmodule(ops.bn_pool_relu), "backward_operator", wrong)
         error, tolerance, _ = trials.compare(doctoring._calls(dtype)["bn_pool_relu"], torch.device("cpu"))
         assert error > 3 * tolerance
 

@@ -36,7 +36,7 @@ def test_sound_kernels_do_not_race(emulated, name, episodes):
 @pytest.mark.full
 @pytest.mark.parametrize("planted_under", ["address", "thread"])
 def test_a_missing_barrier(emulated, planted_under, episodes, tmp_path, monkeypatch):
-    source = shutil.copytree(cuda_emulator.CSRC, tmp_path / "csrc") / "cuda" / "prototype.cuh"
+    source = shutil.copytree(cuda_emulator.CSRC, tmp_path / "csrc") / "cuda" / "prototype_logits.cuh"
     assert source.read_text().count(BARRIER) == 1
     source.write_text(source.read_text().replace(BARRIER, ""))
     faulty = cuda_emulator.Emulator(cuda_emulator.build(tmp_path, planted_under, tmp_path / "csrc"))
@@ -62,11 +62,11 @@ def test_a_wrong_stride_in_a_cuda_launch(emulated, episodes, monkeypatch):
 
 
 def test_a_wrong_stride_in_a_triton_launch(emulated, episodes, monkeypatch):
-    from fsl_fast.kernels import dn4
+    from fsl_fast.kernels.dn4_logits import _pack
 
-    def one_too_long(*arguments, run=dn4._pack.run, **options):
+    def one_too_long(*arguments, run=_pack.run, **options):
         return run(*arguments[:6], arguments[6] + 1, *arguments[7:], **options)
 
-    monkeypatch.setattr(dn4._pack, "run", one_too_long)
+    monkeypatch.setattr(_pack, "run", one_too_long)
     with pytest.raises(Exception, match="out of bounds"):
         ops.dn4_logits(torch.randn(ROWS, 5, 9), episodes)

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import fsl_fast
-from fsl_fast import FewShotClassifier, ops
+from fsl_fast import FewShotClassifier
 from fsl_fast.adapt import ADAPTERS
 from fsl_fast.common.progress import logger
 from fsl_fast.evaluation.scoring import Trial
@@ -168,7 +168,7 @@ def refusing_to_launch(operator, *arguments):
 @pytest.mark.parametrize("fault", [swapped_classes, refusing_to_launch])
 @on_pretend_gpu
 def test_a_wrong_kernel_on_the_pretend_gpu_falls_back(fault, runs, stripes):
-    operator, run = ops.prototype.operator, runs["protonet"]
+    operator, run = torch.ops.fsl_fast.prototype_logits.default, runs["protonet"]
     wanted = evaluate(run, stripes, "cpu")[0]
     with mock.patch.dict(KERNELS, {operator: lambda *arguments: fault(operator, *arguments)}):
         if fault is swapped_classes:  # unchecked, it does reach the result

@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from fsl_fast import InputError, ops
-from fsl_fast.ops import cpu_maps, dispatch, native
+from fsl_fast.ops import cpu, dispatch, native
 from python_tests.ops import plain
 from python_tests.ops.cases import lay_out, relative_error
 
@@ -101,13 +101,13 @@ def linear_bn_relu(draw):
 
 def conv3x3(draw):
     batch, sides = draw.choice(FEW), draw.choices(SIZES[:13], k=2)
-    (inputs, outputs), ending, tile = draw.choices(SIZES, k=2), draw.ending(), draw.choice(cpu_maps.TILES)
+    (inputs, outputs), ending, tile = draw.choices(SIZES, k=2), draw.ending(), draw.choice(cpu.conv3x3.TILES)
     tensors = [draw.maps(batch, inputs, *sides), draw.maps(outputs, inputs, 3, 3) / 8, torch.randn(outputs)]
     # Winograd's rounding can move a ReLU's gate or a pooling's winner, so gradients are of the convolution alone.
     differentiated = draw.flip()
 
     def run(*tensors):
-        with mock.patch.object(cpu_maps, "tile_for", lambda *_: tile), torch.set_grad_enabled(differentiated):
+        with mock.patch.object(cpu.conv3x3, "tile_for", lambda *_: tile), torch.set_grad_enabled(differentiated):
             return ops.conv3x3(*tensors, **({} if differentiated else ending))
 
     return run, [*tensors, draw.maps(batch, outputs, *sides)][: draw.randint(2, 4)]

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 from fsl_fast import ops
-from fsl_fast.ops import cpu_maps, native
+from fsl_fast.ops import cpu, native
+from fsl_fast.ops.dn4_logits import operator as dn4_operator
 from python_tests.ops import plain
 from python_tests.ops.cases import (
     ROWS,
@@ -75,7 +76,7 @@ def dn4_screened(draw):
     descriptors = torch.randn(channels) + spread * torch.randn(4, 401, channels)
     descriptors[:, :3] = 0
     episodes = make_episodes([1, 2], 1, count=1, rows=4)
-    scores, neighbours = ops.dn4.operator(descriptors, episodes.support, episodes.labels, episodes.query, 2, k, True)
+    scores, neighbours = dn4_operator(descriptors, episodes.support, episodes.labels, episodes.query, 2, k, True)
     unit = F.normalize(descriptors.double(), dim=-1)
     cosines = unit[episodes.query[0, 0]] @ unit[episodes.support[0]].flatten(0, 1).T
     for label in 0, 1:
@@ -88,7 +89,7 @@ def dn4_gradient(draw):
     """Ties leave the gradient open. So the kept neighbours must be a right answer, and the gradient must be theirs."""
     descriptors, episodes, k = _draw_dn4(draw)
     indices = episodes.support, episodes.labels, episodes.query, episodes.ways
-    neighbours = ops.dn4.operator(descriptors, *indices, k, True)[1].long()
+    neighbours = dn4_operator(descriptors, *indices, k, True)[1].long()
     each, positions = torch.arange(len(episodes)).view(-1, 1, 1, 1, 1), descriptors.shape[1]
     assert (episodes.labels[each, neighbours // positions] == torch.arange(episodes.ways)[:, None]).all()
     assert (neighbours.sort().values.diff() > 0).all()
@@ -165,7 +166,8 @@ def conv3x3(draw):
     leaves = [x, torch.randn(outputs, inputs, 3, 3), torch.randn(outputs)][: draw(st.integers(2, 3))]
     upstream = torch.randn(len(x), outputs, *x.shape[2:])
     truth = with_gradients(lambda *args: F.conv2d(*args, padding=1), [leaf.double() for leaf in leaves], upstream)
-    with mock.patch.object(cpu_maps, "tile_for", return_value=draw(st.sampled_from(cpu_maps.TILES), label="tile")):
+    tile = draw(st.sampled_from(cpu.conv3x3.TILES), label="tile")
+    with mock.patch.object(cpu.conv3x3, "tile_for", return_value=tile):
         found = with_gradients(ops.conv3x3, leaves, upstream)
         ended = ops.conv3x3(*leaves, skip=skip, slope=slope, pool=pool)
     for result, exact in zip(found, truth, strict=True):

@@ -92,7 +92,7 @@ def test_kernels_check_what_only_they_read(episodes):
         ops.sgd_logits(BANK, episodes, epochs=1, order=torch.full((2, 1, 3), 3))
     neighbours = torch.full((2, 3, 2, 2, 1), 6, dtype=torch.int32)
     with pytest.raises(ValueError, match="outside the support"):
-        ops.dn4.backward_operator(
+        torch.ops.fsl_fast.dn4_logits_backward(
             torch.ones(2, 3, 2), BANK.view(ROWS, 2, 3), episodes.support, episodes.query, neighbours
         )
 

@@ -1,5 +1,7 @@
 """What every op that scores episodes promises, on its kernel and on its reference."""
 
+from inspect import getmodule
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -28,7 +30,7 @@ def test_episodes_do_not_affect_each_other(call, episodes, monkeypatch):
     together = call.run(bank, episodes)
     assert_close(torch.cat([call.run(bank, episodes[e : e + 1]) for e in range(len(episodes))]), together)
     monkeypatch.setattr(chunking, "CHUNK_NUMBERS", 1)
-    monkeypatch.setattr(ops.dn4, "CHUNK_NUMBERS", 1)
+    monkeypatch.setattr(getmodule(ops.dn4_logits), "CHUNK_NUMBERS", 1)
     assert_close(call.run(bank, episodes), together)
 
 

@@ -15,6 +15,9 @@ from fsl_fast import Episodes, ops
 from fsl_fast.common.devices import solver_dtype
 from fsl_fast.ops import linear_head
 from fsl_fast.ops.draws import draw_order, draw_start
+from fsl_fast.ops.logistic_logits import fit_logistic
+from fsl_fast.ops.ridge_logits import fit_ridge
+from fsl_fast.ops.sgd_logits import cosine_input, fit_sgd
 from python_tests.ops import plain
 from python_tests.ops.cases import make_episodes, relative_error
 
@@ -70,7 +73,7 @@ def test_two_classes_match_scikit_learn_at_twice_c():
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])
 def test_fitted_logistic_weights_are_stationary(scale):
     support, labels, _ = parts(*clustered([5, 3, 8], 40, scale))
-    weight, bias = (tensor.requires_grad_() for tensor in ops.logistic.fit_logistic(support, labels, 3))
+    weight, bias = (tensor.requires_grad_() for tensor in fit_logistic(support, labels, 3))
     F.cross_entropy(support @ weight.T + bias, labels, reduction="sum").backward()
     assert relative_error(-weight.grad, weight) < 1e-5
     assert bias.grad.abs().max() < 1e-8
@@ -131,12 +134,12 @@ def test_draws_are_uniform_and_independent():
 @pytest.mark.parametrize(
     ("solve", "fit", "prepare"),
     [
-        (ops.logistic_logits, ops.logistic.fit_logistic, torch.clone),
-        (ops.ridge_logits, ops.ridge.fit_ridge, torch.clone),
+        (ops.logistic_logits, fit_logistic, torch.clone),
+        (ops.ridge_logits, fit_ridge, torch.clone),
         (
             lambda *given: ops.sgd_logits(*given, cosine=True, epochs=4),
-            lambda *given: ops.sgd.fit_sgd(*given, torch.tensor(0), cosine=True, epochs=4),
-            ops.sgd.cosine_input,
+            lambda *given: fit_sgd(*given, torch.tensor(0), cosine=True, epochs=4),
+            cosine_input,
         ),
     ],
     ids=["logistic", "ridge", "sgd"],
@@ -193,7 +196,7 @@ class TestWhereFloat64IsSlow:
 
     @pytest.mark.parametrize(
         "fit",
-        [ops.logistic.fit_logistic, ops.ridge.fit_ridge, partial(ops.sgd.fit_sgd, seeds=torch.tensor(0), epochs=2)],
+        [fit_logistic, fit_ridge, partial(fit_sgd, seeds=torch.tensor(0), epochs=2)],
         ids=["logistic", "ridge", "sgd"],
     )
     def test_autocast_does_not_halve_a_fit(self, fit):

@@ -3,6 +3,13 @@
 Importing this registers them. Triton is slow to import, so that is left to the first call that needs it.
 """
 
-from fsl_fast.ops.gpu import dn4, grouped_convolution, normalisation, projection, prototype, solvers, transduction
-
-__all__ = ["dn4", "grouped_convolution", "normalisation", "projection", "prototype", "solvers", "transduction"]
+from fsl_fast.ops.gpu import (  # noqa: F401
+    bn_pool_relu,
+    dn4_logits,
+    grouped_conv,
+    linear_bn_relu,
+    logistic_logits,
+    prototype_logits,
+    sgd_logits,
+    transduce,
+)

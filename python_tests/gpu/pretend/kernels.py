@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_map_only
 
-from fsl_fast.ops import grouped_convolution
+from fsl_fast.ops.grouped_conv import reference as grouped_conv
 from python_tests.gpu.pretend import generators
 
 aten = torch.ops.aten
@@ -65,8 +65,8 @@ PRODUCTS = aten.convolution, aten.convolution_backward, aten.mm, aten.bmm, aten.
 KERNELS = {
     aten._thnn_fused_lstm_cell.default: lstm_cell,
     aten._thnn_fused_lstm_cell_backward_impl.default: lstm_cell_backward,
-    grouped_convolution.operator: grouped_convolution.reference,
-    grouped_convolution.backward_operator: grouped_conv_backward,
+    torch.ops.fsl_fast.grouped_conv.default: grouped_conv,
+    torch.ops.fsl_fast.grouped_conv_backward.default: grouped_conv_backward,
     aten.native_dropout.default: dropout,
     **{product.default: with_float32_sums(product.default) for product in PRODUCTS},
 }

@@ -1,4 +1,4 @@
-"""Launches kernels/gram.py for each branch, and then csrc/cuda/transduce.cuh once for all passes and branches."""
+"""Launches kernels/transduce.py for each branch, and then csrc/cuda/transduce.cuh once for all passes and branches."""
 
 from __future__ import annotations
 
@@ -53,8 +53,8 @@ def _class_means_and_queries(shares: Tensor, queries: int) -> Tensor:
 
 
 def _residual_grams(branches: list[Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
-    """`along [B,E,n]` and `residual [B,E,n,n]`, as kernels/gram.py defines them."""
-    from fsl_fast.kernels.gram import add_residual_gram
+    """`along [B,E,n]` and `residual [B,E,n,n]`, as kernels/transduce.py defines them."""
+    from fsl_fast.kernels.transduce import add_residual_gram
 
     along = rows.new_empty(len(branches), *rows.shape, dtype=torch.float32)
     residual = rows.new_zeros(*along.shape, rows.shape[1], dtype=torch.float64)

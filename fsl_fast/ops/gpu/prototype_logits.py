@@ -1,4 +1,4 @@
-"""Launches csrc/cuda/prototype.cuh and its gradient."""
+"""Launches csrc/cuda/prototype_logits.cuh and its gradient."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@
 // (P / |P| - l z / |z|) / |z|. P receives the same with the two exchanged, and shares it among its support.
 #pragma once
 
-#include "cuda/prototype.cuh"
+#include "cuda/prototype_logits.cuh"
 
 namespace fsl {
 

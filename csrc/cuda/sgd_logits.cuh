@@ -1,5 +1,5 @@
-// The SGD heads of Baseline and Baseline++, as in fsl_fast/ops/sgd.py. No step leaves the span of the support and the
-// starting weights, so all steps are taken there, in three phases each.
+// The SGD heads of Baseline and Baseline++, as in fsl_fast/ops/sgd_logits.py. No step leaves the span of the support
+// and the starting weights, so all steps are taken there, in three phases each.
 #pragma once
 
 #include "cuda/span.cuh"

@@ -4,7 +4,7 @@
 
 #include "checks.h"
 #include "cpu/classes.h"
-#include "cpu/dn4_screen.h"
+#include "cpu/dn4_logits_screen.h"
 
 namespace fsl {
 namespace {

@@ -1,4 +1,4 @@
-// Scores against class means, as in fsl_fast/ops/prototype.py. The means live in shared memory only.
+// Scores against class means, as in fsl_fast/ops/prototype_logits.py. The means live in shared memory only.
 //
 // A block takes one episode, a tile of its classes and a slab of its queries, a span of the columns at a time. Each
 // warp first averages one class. It then keeps kQueries x kClasses sums in registers, so that every number read from

@@ -7,7 +7,7 @@ from torch import Tensor
 from fsl_fast.ops.dispatch import as_dtype
 from fsl_fast.ops.gpu import obstacles
 from fsl_fast.ops.gpu.launching import channels_last, gpu_kernel
-from fsl_fast.ops.grouped_convolution import allocate, allocate_gradients
+from fsl_fast.ops.grouped_conv import allocate, allocate_gradients
 
 
 @gpu_kernel(obstacles.to_triton)

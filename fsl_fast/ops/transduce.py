@@ -13,7 +13,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.dispatch import define, reference_gradients, use_kernel
 from fsl_fast.ops.episodes import Episodes, allocate_scores, in_chunks, membership, score_dtype
-from fsl_fast.ops.prototype import negative_squared_distances
+from fsl_fast.ops.prototype_logits import negative_squared_distances
 
 
 def transduce(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fsl_fast.ops.gpu import obstacles
 from fsl_fast.ops.gpu.launching import gpu_kernel
-from fsl_fast.ops.projection import allocate, allocate_gradients
+from fsl_fast.ops.linear_bn_relu import allocate, allocate_gradients
 
 ORIGIN_ROWS = 256
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from fsl_fast.ops.bn_pool_relu import allocate, allocate_gradients
 from fsl_fast.ops.gpu import obstacles
 from fsl_fast.ops.gpu.launching import channels_last, gpu_kernel
-from fsl_fast.ops.normalisation import allocate, allocate_gradients
 
 
 def _window_side(pool: str) -> int:

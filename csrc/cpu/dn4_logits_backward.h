@@ -1,7 +1,7 @@
 // The gradient of DN4's scores, from the neighbours that the forward pass kept.
 #pragma once
 
-#include "cpu/dn4.h"
+#include "cpu/dn4_logits.h"
 
 namespace fsl {
 namespace {

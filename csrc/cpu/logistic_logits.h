@@ -1,4 +1,4 @@
-// Multinomial logistic regression by Newton's method with conjugate gradients, as in fsl_fast/ops/logistic.py.
+// Multinomial logistic regression by Newton's method with conjugate gradients, as in fsl_fast/ops/logistic_logits.py.
 #pragma once
 
 #include "cpu/linear_head.h"
