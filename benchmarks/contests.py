@@ -44,7 +44,7 @@ def sample(rows: int, count: int, ways: int = WAYS, shots: int = SHOTS) -> Any:
     return Episodes(picks[:, : ways * shots], labels, picks[:, ways * shots :], ways)
 
 
-def prototype(ops: Any, count: int, width: int) -> Contest:
+def prototype_logits(ops: Any, count: int, width: int) -> Contest:
     bank, episodes = features(2000, width), sample(2000, count)
 
     def eager() -> Tensor:
@@ -110,7 +110,7 @@ def transduce(ops: Any, count: int, widths: tuple[int, ...], ways: int = WAYS, s
     )
 
 
-def dn4(ops: Any, count: int, positions: int, width: int) -> Contest:
+def dn4_logits(ops: Any, count: int, positions: int, width: int) -> Contest:
     bank, episodes = features(200, positions, width), sample(200, count)
 
     def broadcast(support: Tensor, query: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def dn4(ops: Any, count: int, positions: int, width: int) -> Contest:
     return Contest(partial(ops.dn4_logits, bank, episodes), each(broadcast), lambda wrap: each(wrap(one_product)))
 
 
-def projector(ops: Any, rows: int, width: int) -> Contest:
+def linear_bn_relu(ops: Any, rows: int, width: int) -> Contest:
     """Forward and backward in training. The result is the weight's gradient."""
     given = features(rows, width), torch.randn(width, width) / width**0.5, *(torch.rand(3, width) + 0.5)
     leaves, running = [tensor.clone().requires_grad_() for tensor in given], (torch.zeros(width), torch.ones(width))
@@ -142,7 +142,7 @@ def projector(ops: Any, rows: int, width: int) -> Contest:
     return Contest(step(ops.linear_bn_relu), step(plain), lambda wrap: step(wrap(plain)))
 
 
-def logistic(ops: Any, count: int, width: int, ways: int = WAYS, shots: int = SHOTS) -> Contest:
+def logistic_logits(ops: Any, count: int, width: int, ways: int = WAYS, shots: int = SHOTS) -> Contest:
     from sklearn.linear_model import LogisticRegression
 
     bank, episodes = F.normalize(features(2000, width)), sample(2000, count, ways, shots)
@@ -158,7 +158,7 @@ def logistic(ops: Any, count: int, width: int, ways: int = WAYS, shots: int = SH
     return Contest(ours, eager, lambda wrap: partial(wrap(reference), *arguments), len(few) / count)
 
 
-def sgd(ops: Any, count: int, width: int, epochs: int) -> Contest:
+def sgd_logits(ops: Any, count: int, width: int, epochs: int) -> Contest:
     bank, episodes = F.normalize(features(2000, width)), sample(2000, count)
     start, order = torch.randn(count, WAYS, width + 1) / width**0.5, torch.rand(count, epochs, WAYS * SHOTS).argsort()
     targets = F.one_hot(episodes.labels, WAYS).float()

@@ -47,12 +47,12 @@ def _both_ways(ours: Callable[..., Tensor], eager: Callable[..., Tensor], *input
     return Contest(step(ours), step(eager), lambda wrap: step(wrap(eager)))
 
 
-def convolution(channels: int, side: int) -> Contest:
+def conv3x3(channels: int, side: int) -> Contest:
     inputs = torch.randn(16, channels, side, side), torch.randn(channels, channels, 3, 3)
     return _both_ways(ops.conv3x3, partial(F.conv2d, padding=1), *inputs)
 
 
-def normalisation() -> Contest:
+def bn_pool_relu() -> Contest:
     def eager(z: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
         return F.max_pool2d(F.batch_norm(z, None, None, gamma, beta, True).relu_(), 2)
 
@@ -73,17 +73,17 @@ class Kernel:
 MAP_BYTES = 4 * 64 * 64 * 84**2
 SOLVER = 2 * (25 * 13 + 75 * 25) * 640  # the products with the support; the iterations are too small to count
 KERNELS = {
-    "prototype": Kernel(partial(contests.prototype, ops, 600, 640), 600 * 75 * 5 * 640),
+    "prototype_logits": Kernel(partial(contests.prototype_logits, ops, 600, 640), 600 * 75 * 5 * 640),
     "transduce": Kernel(partial(contests.transduce, ops, 2, (18432, 30976) * 2), 2 * 3240 * 98816, 800 * 98816),
-    "dn4-64": Kernel(partial(contests.dn4, ops, 1, 441, 64), 75 * 25 * 441**2 * 64),
-    "dn4-640": Kernel(partial(contests.dn4, ops, 8, 25, 640), 8 * 75 * 25 * 25**2 * 640),
-    "projector-64": Kernel(partial(contests.projector, ops, 40_000, 64), 3 * 40_000 * 64**2),
-    "projector-640": Kernel(partial(contests.projector, ops, 128, 640), 3 * 128 * 640**2),
-    "logistic": Kernel(partial(contests.logistic, ops, 600, 640), 600 * SOLVER),
-    "sgd": Kernel(partial(contests.sgd, ops, 600, 640, 100), 600 * SOLVER),
+    "dn4_logits-64": Kernel(partial(contests.dn4_logits, ops, 1, 441, 64), 75 * 25 * 441**2 * 64),
+    "dn4_logits-640": Kernel(partial(contests.dn4_logits, ops, 8, 25, 640), 8 * 75 * 25 * 25**2 * 640),
+    "linear_bn_relu-64": Kernel(partial(contests.linear_bn_relu, ops, 40_000, 64), 3 * 40_000 * 64**2),
+    "linear_bn_relu-640": Kernel(partial(contests.linear_bn_relu, ops, 128, 640), 3 * 128 * 640**2),
+    "logistic_logits": Kernel(partial(contests.logistic_logits, ops, 600, 640), 600 * SOLVER),
+    "sgd_logits": Kernel(partial(contests.sgd_logits, ops, 600, 640, 100), 600 * SOLVER),
     # Three convolutions of 81 products a tile of 7 x 7.
-    "conv3x3-64": Kernel(partial(convolution, 64, 84), 3 * 16 * 12**2 * 81 * 64**2),
-    "conv3x3-320": Kernel(partial(convolution, 320, 21), 3 * 16 * 3**2 * 81 * 320**2),
+    "conv3x3-64": Kernel(partial(conv3x3, 64, 84), 3 * 16 * 12**2 * 81 * 64**2),
+    "conv3x3-320": Kernel(partial(conv3x3, 320, 21), 3 * 16 * 3**2 * 81 * 320**2),
     # Four readings and one writing of the maps, and three passes over the pooled ones.
-    "bn-pool-relu": Kernel(normalisation, 0, (5 + 3 / 4) * MAP_BYTES),
+    "bn_pool_relu": Kernel(bn_pool_relu, 0, (5 + 3 / 4) * MAP_BYTES),
 }

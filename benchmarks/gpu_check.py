@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from contests import Contest, Run, dn4, logistic, projector, prototype, sgd, transduce
+from contests import Contest, Run, dn4_logits, linear_bn_relu, logistic_logits, prototype_logits, sgd_logits, transduce
 
 ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 460
@@ -35,20 +35,20 @@ Row = dict[str, Any]
 # A contest, its sizes, those of a rehearsal, and its targets on an H100: over eager, and over the best PyTorch.
 Case = tuple[Callable[..., Contest], tuple[Any, ...], tuple[Any, ...], tuple[float, float]]
 CASES: dict[str, Case] = {
-    "prototype": (prototype, (600, 640), (3, 16), (100, 3)),
+    "prototype_logits": (prototype_logits, (600, 640), (3, 16), (100, 3)),
     "transduce": (transduce, (32, (18432, 30976) * 2), (2, (24, 40)), (50, 3)),
-    "dn4-64": (dn4, (4, 441, 64), (2, 9, 8), (5, 5)),
-    "dn4-640": (dn4, (64, 25, 640), (2, 4, 24), (3, 2)),
-    "projector-64": (projector, (400_000, 64), (200, 8), (1.3, 1.3)),
-    "projector-640": (projector, (128, 640), (16, 24), (1, 1)),
-    "sgd": (sgd, (600, 640, 100), (2, 16, 2), (1, 1)),
-    "logistic": (logistic, (600, 640), (2, 16), (100, 1)),
+    "dn4_logits-64": (dn4_logits, (4, 441, 64), (2, 9, 8), (5, 5)),
+    "dn4_logits-640": (dn4_logits, (64, 25, 640), (2, 4, 24), (3, 2)),
+    "linear_bn_relu-64": (linear_bn_relu, (400_000, 64), (200, 8), (1.3, 1.3)),
+    "linear_bn_relu-640": (linear_bn_relu, (128, 640), (16, 24), (1, 1)),
+    "sgd_logits": (sgd_logits, (600, 640, 100), (2, 16, 2), (1, 1)),
+    "logistic_logits": (logistic_logits, (600, 640), (2, 16), (100, 1)),
 }
 # Past shared memory. These only ask whether the kernel is still the better default.
 LARGE_CASES: dict[str, Case] = {
     "transduce-50-shot": (transduce, (4, (2048,) * 40, 5, 50), (1, (8,) * 3, 5, 7), (1, 1)),
     "transduce-100-way": (transduce, (2, (640,) * 4, 100, 1), (1, (8,), 7, 1), (1, 1)),
-    "logistic-50-shot": (logistic, (64, 640, 5, 50), (1, 8, 5, 7), (1, 1)),
+    "logistic_logits-50-shot": (logistic_logits, (64, 640, 5, 50), (1, 8, 5, 7), (1, 1)),
 }
 
 

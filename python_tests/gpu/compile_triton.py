@@ -26,35 +26,35 @@ def indices(episodes, items, queries):
     return [torch.zeros(episodes, count, dtype=torch.int64) for count in (items, items, queries)]
 
 
-def gram(rows, width, dtype=torch.float32):
+def transduce(rows, width, dtype=torch.float32):
     from fsl_fast.kernels.transduce import add_residual_gram
 
     outputs = torch.empty(2, rows), torch.empty(2, rows, rows, dtype=torch.float64)
     add_residual_gram(torch.empty(rows, width, dtype=dtype), indices(2, rows, 1)[0], *outputs)
 
 
-def dn4(positions, channels, k=3, dtype=torch.float32, gradient=False, rows=100, sizes=(2, 25, 75), ways=5):
+def dn4_logits(positions, channels, k=3, dtype=torch.float32, gradient=False, rows=100, sizes=(2, 25, 75), ways=5):
     bank, (support, labels, query) = torch.zeros(rows, positions, channels, dtype=dtype), indices(*sizes)
     logits, neighbours = gpu.dn4_logits.dn4_logits(bank, support, labels, query, ways, k, gradient)
     if gradient:
         gpu.dn4_logits.dn4_logits_backward(logits, bank, support, query, neighbours)
 
 
-def layer(rows, inputs, outputs, dtype=torch.float32, training=True, wanted=(True, True)):
+def linear_bn_relu(rows, inputs, outputs, dtype=torch.float32, training=True, wanted=(True, True)):
     vector = torch.ones(outputs)
     leaves = torch.zeros(rows, inputs, dtype=dtype), torch.zeros(outputs, inputs, dtype=dtype), vector, vector, vector
     y, *kept, _ = gpu.linear_bn_relu.linear_bn_relu(*leaves, *[None if training else vector] * 2, 1e-5)
     gpu.linear_bn_relu.linear_bn_relu_backward(y, *leaves, *kept, training, 1e-5, *wanted)
 
 
-def maps(shape, pool, skip, dtype=torch.float32):
+def bn_pool_relu(shape, pool, skip, dtype=torch.float32):
     z, vector = torch.zeros(shape, dtype=dtype), torch.ones(shape[1])
     inputs = z, vector, vector, z if skip else None, 0.1, pool, 1e-5
     y, mean, var = gpu.bn_pool_relu.bn_pool_relu(*inputs)
     gpu.bn_pool_relu.bn_pool_relu_backward(y, *inputs, mean, var)
 
 
-def grouped(side, inputs, outputs, dtype=torch.float32, size=3):
+def grouped_conv(side, inputs, outputs, dtype=torch.float32, size=3):
     x, weight = torch.zeros(1, 2 * inputs, side, side, dtype=dtype), torch.zeros(2 * outputs, inputs, size, size)
     y = gpu.grouped_conv.grouped_conv(x, weight, 2)
     gpu.grouped_conv.grouped_conv_backward(y, x, weight, 2, inputs > 3, True)
@@ -63,51 +63,59 @@ def grouped(side, inputs, outputs, dtype=torch.float32, size=3):
 HALVES = torch.float16, torch.bfloat16
 CASES = {
     "usual": [
-        partial(gram, 100, 18432),
-        partial(dn4, 441, 64, gradient=True),
-        partial(layer, 4096, 64, 64),
-        partial(maps, (8, 64, 21, 21), "floor", True),
-        partial(grouped, 21, 128, 128),
+        partial(transduce, 100, 18432),
+        partial(dn4_logits, 441, 64, gradient=True),
+        partial(linear_bn_relu, 4096, 64, 64),
+        partial(bn_pool_relu, (8, 64, 21, 21), "floor", True),
+        partial(grouped_conv, 21, 128, 128),
     ],
-    "wide": [partial(gram, 325, 30976), partial(gram, 20, 640), partial(dn4, 25, 640), partial(layer, 128, 640, 640)],
+    "wide": [
+        partial(transduce, 325, 30976),
+        partial(transduce, 20, 640),
+        partial(dn4_logits, 25, 640),
+        partial(linear_bn_relu, 128, 640, 640),
+    ],
     "stacks": [
-        partial(grouped, *shape, dtype)
+        partial(grouped_conv, *shape, dtype)
         for shape in [(84, 3, 64), (42, 64, 160), (11, 256, 512)]
         for dtype in (torch.float32, torch.bfloat16)
     ],
-    "inference": [partial(dn4, 441, 64), partial(layer, 4096, 64, 64, training=False, wanted=(True, False))],
+    "inference": [
+        partial(dn4_logits, 441, 64),
+        partial(linear_bn_relu, 4096, 64, 64, training=False, wanted=(True, False)),
+    ],
     "half": [
         case
         for dtype in HALVES
         for case in (
-            partial(gram, 100, 18432, dtype),
-            partial(dn4, 441, 64, dtype=dtype, gradient=True),
-            partial(layer, 4096, 64, 64, dtype),
-            partial(layer, 128, 640, 640, dtype),
-            partial(maps, (8, 64, 21, 21), "floor", True, dtype),
-            partial(maps, (2, 160, 5, 5), "none", False, dtype),
+            partial(transduce, 100, 18432, dtype),
+            partial(dn4_logits, 441, 64, dtype=dtype, gradient=True),
+            partial(linear_bn_relu, 4096, 64, 64, dtype),
+            partial(linear_bn_relu, 128, 640, 640, dtype),
+            partial(bn_pool_relu, (8, 64, 21, 21), "floor", True, dtype),
+            partial(bn_pool_relu, (2, 160, 5, 5), "none", False, dtype),
         )
     ],
     "odd": [
-        partial(gram, 45, 1101),
-        partial(gram, 101, 1101),
-        partial(gram, 201, 77),
-        partial(dn4, 9, 37, gradient=True),
-        partial(dn4, 9, 130, k=9, gradient=True),
-        partial(dn4, 49, 20, k=40),
-        partial(layer, 101, 37, 21, wanted=(False, True)),
-        partial(layer, 101, 63, 63),
-        partial(layer, 101, 130, 129),
-        partial(maps, (3, 19, 7, 9), "ceil", True),
+        partial(transduce, 45, 1101),
+        partial(transduce, 101, 1101),
+        partial(transduce, 201, 77),
+        partial(dn4_logits, 9, 37, gradient=True),
+        partial(dn4_logits, 9, 130, k=9, gradient=True),
+        partial(dn4_logits, 49, 20, k=40),
+        partial(linear_bn_relu, 101, 37, 21, wanted=(False, True)),
+        partial(linear_bn_relu, 101, 63, 63),
+        partial(linear_bn_relu, 101, 130, 129),
+        partial(bn_pool_relu, (3, 19, 7, 9), "ceil", True),
     ],
     # Triton makes a constant of any argument that equals 1, which the interpreter does not.
     "ones": [
-        partial(gram, 2, 1),
-        partial(dn4, 1, 1, k=1, gradient=True, rows=1, sizes=(1, 1, 1), ways=1),
-        partial(layer, 1, 1, 1, training=False),
-        partial(layer, 2, 1, 1),
-        partial(maps, (2, 1, 1, 1), "ceil", True),
-        partial(grouped, 1, 1, 1, size=1),
+        partial(transduce, 2, 1),
+        partial(dn4_logits, 1, 1, k=1, gradient=True, rows=1, sizes=(1, 1, 1), ways=1),
+        partial(linear_bn_relu, 1, 1, 1, training=False),
+        partial(linear_bn_relu, 2, 1, 1),
+        partial(bn_pool_relu, (2, 1, 1, 1), "ceil", True),
+        partial(grouped_conv, 1, 1, 1, size=1),
     ],
 }
 

@@ -9,8 +9,8 @@ from python_tests.ops import properties
 from python_tests.ops.cases import relative_error, with_gradients
 from python_tests.ops.properties import fuzz
 
-IN_CUDA = [properties.prototype, properties.transduce, properties.logistic, properties.sgd]
-IN_TRITON = [properties.dn4, properties.dn4_gradient, properties.linear_bn_relu, properties.bn_pool_relu]
+IN_CUDA = [properties.prototype_logits, properties.transduce, properties.logistic_logits, properties.sgd_logits]
+IN_TRITON = [properties.dn4_logits, properties.dn4_logits_gradient, properties.linear_bn_relu, properties.bn_pool_relu]
 
 
 @pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.full)])
@@ -47,7 +47,7 @@ def test_grouped_conv(gpu, groups, inputs, outputs, size, shape, dtype, toleranc
 
 @pytest.mark.full
 def test_dn4_on_long_sums(gpu):
-    properties.dn4_on_long_sums()
+    properties.dn4_logits_on_long_sums()
 
 
 @pytest.mark.full

@@ -16,7 +16,9 @@ from python_tests.ops.test_torch_integration import test_opcheck as opcheck
 
 pytestmark = pytest.mark.usefixtures("gpu")
 # Ridge regression has no GPU kernel.
-each_call = pytest.mark.parametrize("call", [pytest.param(CALLS[name], id=name) for name in CALLS if name != "ridge"])
+each_call = pytest.mark.parametrize(
+    "call", [pytest.param(CALLS[name], id=name) for name in CALLS if name != "ridge_logits"]
+)
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 narrow_and_wide = pytest.mark.parametrize("width", [9, 70], ids=["narrow", "wide"])
 
@@ -56,7 +58,7 @@ def test_half_precision_is_scored_in_float32(call, episodes, dtype):
 
 
 @halves
-@pytest.mark.parametrize("name", ["euclidean", "cosine", "dn4"])
+@pytest.mark.parametrize("name", ["prototype_logits", "prototype_logits-cosine", "dn4_logits"])
 def test_half_precision_has_gradients(name, episodes, dtype):
     """Rows of 40, unlike the others here, are loaded as vectors."""
 
@@ -102,7 +104,16 @@ def test_sgd_follows_a_given_start_and_order(episodes):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "name", ["cosine", "transduce", "dn4", "layer-training", "layer-evaluating", "logistic", "sgd"]
+    "name",
+    [
+        "prototype_logits-cosine",
+        "transduce",
+        "dn4_logits",
+        "linear_bn_relu-training",
+        "linear_bn_relu-evaluating",
+        "logistic_logits",
+        "sgd_logits",
+    ],
 )
 def test_opcheck(name):
     opcheck(name)
@@ -155,7 +166,7 @@ def test_a_logistic_solve_that_does_not_converge_raises_as_on_the_cpu(episodes, 
     bank = torch.randn(ROWS, 9)
     assert ops.logistic_logits(bank, episodes).isfinite().all()
     for row in 0, 4:  # a NaN that came in is no failure to converge
-        contract.test_nan_in_gives_nan_out_in_that_episode_alone(CALLS["logistic"], row, torch.nan)
+        contract.test_nan_in_gives_nan_out_in_that_episode_alone(CALLS["logistic_logits"], row, torch.nan)
 
     monkeypatch.setattr(getmodule(ops.logistic_logits), "operator", giving_up)
     with pytest.raises(RuntimeError, match=r"did not converge\. Normalise the features, or lower c"):

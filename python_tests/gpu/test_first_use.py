@@ -65,7 +65,7 @@ def start_a_new_process():
         kept.clear()
 
 
-def step(name="euclidean", rows=ROWS, count=2, backend="auto"):
+def step(name="prototype_logits", rows=ROWS, count=2, backend="auto"):
     """Scores and their gradient, for the same numbers each time."""
     torch.manual_seed(1)
     bank, episodes = CALLS[name].bank(rows), make_episodes([2, 1], 3, count)
@@ -82,7 +82,11 @@ def raising(error):
 
 @pytest.mark.parametrize(
     ("name", "planted"),
-    [("euclidean", "prototype_logits"), ("euclidean", "prototype_logits_backward"), ("dn4", "dn4_logits_backward")],
+    [
+        ("prototype_logits", "prototype_logits"),
+        ("prototype_logits", "prototype_logits_backward"),
+        ("dn4_logits", "dn4_logits_backward"),
+    ],
 )
 def test_a_planted_wrong_kernel_falls_back_and_is_reported_once(emulated, route, tried, said, name, planted):
     launches = []

@@ -26,7 +26,11 @@ def test_prototypes(gpu, metric, shots, queries, width):
     upstream = torch.randn(1, queries, len(shots))
     found, rough, truth = (
         with_gradients(partial(op, episodes=episodes, metric=metric), [x], upstream)
-        for op, x in [(ops.prototype_logits, bank), (plain.prototype, bank), (plain.prototype, bank.double())]
+        for op, x in [
+            (ops.prototype_logits, bank),
+            (plain.prototype_logits, bank),
+            (plain.prototype_logits, bank.double()),
+        ]
     )
     for results in zip(found, rough, truth, strict=True):
         assert_as_accurate(*results)
@@ -47,7 +51,7 @@ def test_transduction(gpu, request, shots, queries, branches):
     assert_used_workspace(gpu, request)
 
 
-@pytest.mark.parametrize("name", ["logistic", "sgd", "sgd-cosine"])
+@pytest.mark.parametrize("name", ["logistic_logits", "sgd_logits", "sgd_logits-cosine"])
 @pytest.mark.parametrize(
     ("shots", "width"), [([2, 1, 2], 2500), full([50] * 5, 300), full([50] * 5, 64), full([1] * 100, 128)]
 )
@@ -62,12 +66,12 @@ def test_solvers(gpu, request, name, shots, width):
 @pytest.mark.parametrize(("shots", "positions", "k"), [([1, 2], 70, 3), full([1] * 100, 4, 3), full([2, 2], 40, 70)])
 def test_dn4(gpu, shots, positions, k):
     bank, episodes = torch.randn(31, positions, 12), make_episodes(shots, 2, 1)
-    truth = plain.dn4(bank.double(), episodes, k)
-    assert_as_accurate(ops.dn4_logits(bank, episodes, k), plain.dn4(bank, episodes, k), truth)
+    truth = plain.dn4_logits(bank.double(), episodes, k)
+    assert_as_accurate(ops.dn4_logits(bank, episodes, k), plain.dn4_logits(bank, episodes, k), truth)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["euclidean", "logistic", "transduce", "dn4"])
+@pytest.mark.parametrize("name", ["prototype_logits", "logistic_logits", "transduce", "dn4_logits"])
 def test_rows_past_two_to_the_31_numbers(gpu, name):
     """Each stride fits in 32 bits, and the last row's offset does not."""
     call, rows = CALLS[name], torch.tensor([[2, 1]])

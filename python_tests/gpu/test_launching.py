@@ -66,7 +66,7 @@ class NoWaiting(TorchDispatchMode):
 def test_no_launch_code_reads_a_tensor(emulated):
     episodes = make_episodes([2, 1], 2, count=1)
     with NoWaiting() as mode:
-        for name in "cosine", "one-pass", "dn4", "logistic", "sgd":
+        for name in "prototype_logits-cosine", "transduce-one-pass", "dn4_logits", "logistic_logits", "sgd_logits":
             scores = CALLS[name].run(CALLS[name].bank().requires_grad_(), episodes)
             if scores.requires_grad:
                 scores.sum().backward()

@@ -25,9 +25,9 @@ def episodes():
 
 
 @pytest.mark.parametrize("sanitizer", ["thread"])
-@pytest.mark.parametrize("name", ["cosine", "transduce", "logistic", "sgd-cosine"])
+@pytest.mark.parametrize("name", ["prototype_logits-cosine", "transduce", "logistic_logits", "sgd_logits-cosine"])
 def test_sound_kernels_do_not_race(emulated, name, episodes):
-    scores = CALLS[name].run(CALLS[name].bank().requires_grad_(name == "cosine"), episodes)
+    scores = CALLS[name].run(CALLS[name].bank().requires_grad_(name == "prototype_logits-cosine"), episodes)
     if scores.requires_grad:
         scores.sum().backward()
     assert emulated.launches and emulated.close() == ""
@@ -46,7 +46,7 @@ def test_a_missing_barrier(emulated, planted_under, episodes, tmp_path, monkeypa
         with pytest.raises(KernelFault, match=r"(?s)ThreadSanitizer: data race.*prototype\.cuh:\d+"):
             ops.prototype_logits(bank, episodes)
     else:
-        assert not relative_error(ops.prototype_logits(bank, episodes), plain.prototype(bank, episodes)) < 0.01
+        assert not relative_error(ops.prototype_logits(bank, episodes), plain.prototype_logits(bank, episodes)) < 0.01
     faulty.close()
 
 

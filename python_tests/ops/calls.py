@@ -28,15 +28,15 @@ def _transduce(bank, episodes, passes=3):
 
 
 CALLS = {
-    "euclidean": Call(ops.prototype_logits, differentiable=True),
-    "cosine": Call(partial(ops.prototype_logits, metric="cosine"), differentiable=True),
+    "prototype_logits": Call(ops.prototype_logits, differentiable=True),
+    "prototype_logits-cosine": Call(partial(ops.prototype_logits, metric="cosine"), differentiable=True),
     "transduce": Call(_transduce, differentiable=True, inductive=False),
-    "one-pass": Call(partial(_transduce, passes=1), differentiable=True),
-    "dn4": Call(ops.dn4_logits, (5, 9), differentiable=True),
-    "logistic": Call(ops.logistic_logits),
-    "ridge": Call(ops.ridge_logits),
-    "sgd": Call(partial(ops.sgd_logits, epochs=3)),
-    "sgd-cosine": Call(partial(ops.sgd_logits, cosine=True, epochs=3)),
+    "transduce-one-pass": Call(partial(_transduce, passes=1), differentiable=True),
+    "dn4_logits": Call(ops.dn4_logits, (5, 9), differentiable=True),
+    "logistic_logits": Call(ops.logistic_logits),
+    "ridge_logits": Call(ops.ridge_logits),
+    "sgd_logits": Call(partial(ops.sgd_logits, epochs=3)),
+    "sgd_logits-cosine": Call(partial(ops.sgd_logits, cosine=True, epochs=3)),
 }
 
 

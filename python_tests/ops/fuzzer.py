@@ -48,7 +48,7 @@ class Draw(random.Random):
 # Each gives a function, and the floating-point tensors that it takes.
 
 
-def prototype(draw):
+def prototype_logits(draw):
     (episodes, rows), metric = draw.episodes(), draw.choice(["euclidean", "cosine"])
     return lambda x: ops.prototype_logits(x, episodes, metric), [draw.values(rows, draw.choice(SIZES)) + 3]
 
@@ -64,7 +64,7 @@ def transduce(draw):
     return run, [0.1 * torch.randn(size), torch.randn(()), *banks, *[draw.values(rows, size) for _ in banks]]
 
 
-def dn4(draw):
+def dn4_logits(draw):
     (episodes, rows), k = draw.episodes(), draw.choice(FEW)
     return lambda x: ops.dn4_logits(x, episodes, k), [draw.values(rows, draw.choice(SIZES[:12]), draw.choice(SIZES))]
 
@@ -136,7 +136,7 @@ def resize(draw):
     return run, []
 
 
-OPS = [prototype, transduce, dn4, solver, solver, linear_bn_relu, conv3x3, bn_pool_relu, resize]
+OPS = [prototype_logits, transduce, dn4_logits, solver, solver, linear_bn_relu, conv3x3, bn_pool_relu, resize]
 
 
 def results_of(run, tensors):

@@ -15,7 +15,7 @@ def _each(episodes):
         yield [support[labels == c] for c in range(episodes.ways)], query
 
 
-def prototype(features, episodes, metric="euclidean"):
+def prototype_logits(features, episodes, metric="euclidean"):
     def score(classes, query):
         centres = torch.stack([features[rows].mean(0) for rows in classes])
         if metric == "cosine":
@@ -46,7 +46,7 @@ def transduce(branches, hidden, weight, bias, episodes, passes=11):
     return torch.stack([score(*episode) for episode in _each(episodes)])
 
 
-def dn4(descriptors, episodes, k=3):
+def dn4_logits(descriptors, episodes, k=3):
     unit = F.normalize(descriptors, dim=-1)
 
     def score(classes, query):

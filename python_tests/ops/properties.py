@@ -26,13 +26,13 @@ from python_tests.ops.cases import (
 DN4_SHAPES = [(1, 1100), (3, 130), (25, 64)]  # positions and channels, beside the small ones that are drawn
 
 
-def prototype(draw):
+def prototype_logits(draw):
     case, metric = draw_case(draw), draw(st.sampled_from(["euclidean", "cosine"]))
     episodes, features = case.episodes, case.values(ROWS, draw(WIDTHS))
     upstream = torch.randn(*episodes.query.shape, episodes.ways)
     found = with_gradients(lambda x: ops.prototype_logits(x, episodes, metric), [features], upstream)
     rough, truth = (
-        with_gradients(lambda x: plain.prototype(x, episodes, metric), [x], upstream)
+        with_gradients(lambda x: plain.prototype_logits(x, episodes, metric), [x], upstream)
         for x in (features, features.double())
     )
     assert_as_accurate(found[0], rough[0], truth[0], scale=1.0)
@@ -62,13 +62,15 @@ def _draw_dn4(draw, **options):
     return case.values(ROWS, positions, channels), case.episodes, k
 
 
-def dn4(draw):
+def dn4_logits(draw):
     descriptors, episodes, k = _draw_dn4(draw)
-    truth = plain.dn4(descriptors.double(), episodes, k)
-    assert_as_accurate(ops.dn4_logits(descriptors, episodes, k), plain.dn4(descriptors, episodes, k), truth, scale=1.0)
+    truth = plain.dn4_logits(descriptors.double(), episodes, k)
+    assert_as_accurate(
+        ops.dn4_logits(descriptors, episodes, k), plain.dn4_logits(descriptors, episodes, k), truth, scale=1.0
+    )
 
 
-def dn4_screened(draw):
+def dn4_logits_screened(draw):
     """Enough descriptors for the 16-bit screen, from far apart to closer than it can tell."""
     torch.manual_seed(draw(st.integers(0, 2**32), label="seed"))
     channels, k = draw(st.integers(2, 70)), draw(st.integers(1, 4))
@@ -85,7 +87,7 @@ def dn4_screened(draw):
         assert abs(scores[0, 0, label] - best.sum()) < 1e-6 * best.abs().sum()
 
 
-def dn4_gradient(draw):
+def dn4_logits_gradient(draw):
     """Ties leave the gradient open. So the kept neighbours must be a right answer, and the gradient must be theirs."""
     descriptors, episodes, k = _draw_dn4(draw)
     indices = episodes.support, episodes.labels, episodes.query, episodes.ways
@@ -102,18 +104,18 @@ def dn4_gradient(draw):
     upstream = torch.randn(*episodes.query.shape, episodes.ways)
     found = with_gradients(lambda x: ops.dn4_logits(x, episodes, k), [descriptors], upstream)
     rough, truth = (with_gradients(by_neighbours, [x], upstream) for x in (descriptors, descriptors.double()))
-    assert relative_error(truth[0], plain.dn4(descriptors.double(), episodes, k), scale=1.0) < 1e-6
+    assert relative_error(truth[0], plain.dn4_logits(descriptors.double(), episodes, k), scale=1.0) < 1e-6
     assert_as_accurate(found[0], rough[0], truth[0], scale=1.0)
     assert_as_accurate(
         found[1], rough[1], truth[1], scale=float(upstream.norm() / descriptors.norm(dim=-1).max().clamp_min(1))
     )
 
 
-def dn4_on_long_sums():
+def dn4_logits_on_long_sums():
     """Descriptors of many channels that meet themselves, and many pulls on descriptors that are all alike."""
     for check, draws in (
-        (dn4, [3, "scales", "padded", [3, 2, 1], 9, 4, (1, 1100), 1]),
-        (dn4_gradient, [72079, "offset", "stepped", [1, 4, 4, 6, 2, 3], 36, 4, (25, 64), 7]),
+        (dn4_logits, [3, "scales", "padded", [3, 2, 1], 9, 4, (1, 1100), 1]),
+        (dn4_logits_gradient, [72079, "offset", "stepped", [1, 4, 4, 6, 2, 3], 36, 4, (25, 64), 7]),
     ):
         check(mock.Mock(side_effect=draws))
 
@@ -210,18 +212,18 @@ def _assert_solves_like_reference(draw, solve, tolerance=1e-6, **options):
         assert relative_error(found, solve(features.double(), case.episodes), scale=1.0) <= tolerance
 
 
-def logistic(draw):
+def logistic_logits(draw):
     c = draw(st.sampled_from([0.01, 1.0, 100.0]))
     # Rows six decades apart, one of them in two classes, at c = 100, give condition numbers near 1e12.
     _assert_solves_like_reference(draw, lambda *args: ops.logistic_logits(*args, c), tolerance=1e-5)
 
 
-def ridge(draw):
+def ridge_logits(draw):
     penalty = draw(st.sampled_from([0.1, 1.0, 100.0]))
     _assert_solves_like_reference(draw, lambda *args: ops.ridge_logits(*args, penalty))
 
 
-def sgd(draw):
+def sgd_logits(draw):
     cosine, epochs, batch = draw(st.booleans()), draw(st.integers(0, 3)), draw(st.integers(1, 9))
     momentum = draw(st.sampled_from([0.0, 0.9]))
     # Large features make these steps chaotic, so that no two roundings agree.
@@ -243,17 +245,17 @@ def resize(draw):
 
 
 PROPERTIES = [
-    prototype,
+    prototype_logits,
     transduce,
-    dn4,
-    dn4_screened,
-    dn4_gradient,
+    dn4_logits,
+    dn4_logits_screened,
+    dn4_logits_gradient,
     linear_bn_relu,
     conv3x3,
     bn_pool_relu,
-    logistic,
-    ridge,
-    sgd,
+    logistic_logits,
+    ridge_logits,
+    sgd_logits,
     resize,
 ]
 

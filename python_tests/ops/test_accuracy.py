@@ -36,11 +36,11 @@ def test_kernel(monkeypatch, instruction_set, check, examples):
 @pytest.mark.parametrize("instruction_set", usable)
 def test_dn4_on_long_sums(monkeypatch, instruction_set):
     monkeypatch.setattr(native, "instruction_set", instruction_set)
-    properties.dn4_on_long_sums()
+    properties.dn4_logits_on_long_sums()
 
 
 @amounts(15, 200)
-@pytest.mark.parametrize("check", [properties.prototype, properties.transduce, properties.dn4])
+@pytest.mark.parametrize("check", [properties.prototype_logits, properties.transduce, properties.dn4_logits])
 def test_reference(check, examples):
     with ops.backend("reference"):
         fuzz(check, examples)

@@ -32,7 +32,7 @@ def megabytes(run, *arguments):
 def measure():
     torch.set_num_threads(2)
     peaks = {"control": megabytes(torch.ones, 25_000_000)}
-    peaks["dn4"] = megabytes(ops.dn4_logits, torch.randn(100, 441, 64), make_episodes([5] * 5, 75, 1, rows=100))
+    peaks["dn4_logits"] = megabytes(ops.dn4_logits, torch.randn(100, 441, 64), make_episodes([5] * 5, 75, 1, rows=100))
     many = make_episodes([5] * 5, 1, 1000)
     for name, call in CALLS.items():
         peaks[f"many episodes {name}"] = megabytes(call.run, torch.randn(31, *call.row_shape[:-1], 1000), many)
@@ -43,7 +43,7 @@ def measure():
         rows = torch.from_numpy(np.memmap(file.name, np.float32, "r", shape=(27_000, 30_976)))
         few = make_episodes([1, 1], 1, 1, rows=27_000)
         for name, call in CALLS.items():
-            bank = rows.view(-1, 121, 256) if name == "dn4" else rows
+            bank = rows.view(-1, 121, 256) if name == "dn4_logits" else rows
             for backend in "native", "reference":
                 with ops.backend(backend):
                     peaks[f"mapped {backend} {name}"] = megabytes(call.run, bank, few)

@@ -142,7 +142,7 @@ def test_draws_are_uniform_and_independent():
             cosine_input,
         ),
     ],
-    ids=["logistic", "ridge", "sgd"],
+    ids=["logistic_logits", "ridge_logits", "sgd_logits"],
 )
 def test_one_support_fits_to_the_same_scores(solve, fit, prepare):
     bank, episodes = clustered([3, 1, 4], 30)
@@ -179,7 +179,7 @@ class TestWhereFloat64IsSlow:
             (partial(ops.sgd_logits, epochs=5), 0),
             (partial(ops.sgd_logits, cosine=True, epochs=5), 0),
         ],
-        ids=["logistic", "logistic-c=30", "ridge", "sgd", "sgd-cosine"],
+        ids=["logistic_logits", "logistic_logits-c=30", "ridge_logits", "sgd_logits", "sgd_logits-cosine"],
     )
     def test_float32_alone_gives_the_scores_of_float64(self, solve, offset, shots, width):
         bank, episodes = clustered(shots, width)
@@ -197,7 +197,7 @@ class TestWhereFloat64IsSlow:
     @pytest.mark.parametrize(
         "fit",
         [fit_logistic, fit_ridge, partial(fit_sgd, seeds=torch.tensor(0), epochs=2)],
-        ids=["logistic", "ridge", "sgd"],
+        ids=["logistic_logits", "ridge_logits", "sgd_logits"],
     )
     def test_autocast_does_not_halve_a_fit(self, fit):
         support, labels = torch.randn(8, 30), torch.arange(8) % 3

@@ -29,10 +29,10 @@ DIFFERENTIABLE = {
     **{
         name: lambda call=call: scoring(call)
         for name, call in CALLS.items()
-        if call.differentiable and name != "one-pass"
+        if call.differentiable and name != "transduce-one-pass"
     },
-    "layer-training": lambda: (train_layer, layer()),
-    "layer-evaluating": evaluating,
+    "linear_bn_relu-training": lambda: (train_layer, layer()),
+    "linear_bn_relu-evaluating": evaluating,
     "convolution": lambda: (
         lambda x, weight, bias, skip: ops.conv3x3(x, weight, bias, skip, 0.1, "ceil"),
         [torch.randn(shape) for shape in [(2, 3, 3, 4), (2, 3, 3, 3), (2,), (2, 2, 3, 4)]],
@@ -117,7 +117,7 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", [*DIFFERENTIABLE, "logistic", "ridge", "sgd"])
+@pytest.mark.parametrize("name", [*DIFFERENTIABLE, "logistic_logits", "ridge_logits", "sgd_logits"])
 @pytest.mark.native
 def test_opcheck(name):
     run, inputs = DIFFERENTIABLE[name]() if name in DIFFERENTIABLE else scoring(CALLS[name])
@@ -144,7 +144,7 @@ def test_compiles_whole(compiler):
     def step(mean, var, *parameters):
         bank = ops.linear_bn_relu(*parameters, mean, var, True) + parameters[0][:, :1]
         return sum(
-            call.run(bank.view(12, 4, 3) if name == "dn4" else bank, episodes)
+            call.run(bank.view(12, 4, 3) if name == "dn4_logits" else bank, episodes)
             for name, call in CALLS.items()
             if name != "transduce"
         )
