@@ -11,14 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fsl_fast.reports.comparisons import grouped
-from fsl_fast.reports.page import data_url, text
-from fsl_fast.reports.tables import COVERAGE, TRANSDUCTIVE, Table
+from fsl_fast.reports.files import write_csv, write_own, write_tables
+from fsl_fast.reports.tables import COVERAGE, Table, transductive_note
 from fsl_fast.reports.text_formats import MARK
-from fsl_fast.reports.writing import write_csv, write_own, write_tables
-from fsl_fast.store.results import Row
+from fsl_fast.store.results import AnalysisRow
 
 FORMAT = 1
-MEASURES = {"kl": "KL", "d1": "D1", "v": "V", "r": "r"}
 
 
 class Scatter(NamedTuple):
@@ -28,19 +26,13 @@ class Scatter(NamedTuple):
     labels: list[str]
 
 
-def analysis_tables(rows: Sequence[Row]) -> list[Table]:
-    first = rows[0]
-    lines = [
-        [
-            target,
-            row["model"],
-            row["head"] + " *" * row["transductive"],
-            *(f"{row[measure]:.4g}" for measure in MEASURES),
-            f"{row['accuracy']:.2f} ± {row['ci95']:.2f}",
-        ]
-        for target, own in grouped(rows, lambda row: row["data"]).items()
-        for row in own
-    ]
+def analysis_tables(rows: Sequence[AnalysisRow]) -> list[Table]:
+    first, lines = rows[0], []
+    for target, own in grouped(rows, lambda row: row["data"]).items():
+        for row in own:
+            head = f"{row['head']} *" if row["transductive"] else row["head"]
+            measures = [f"{value:.4g}" for value in (row["kl"], row["d1"], row["v"], row["r"])]
+            lines.append([target, row["model"], head, *measures, f"{row['accuracy']:.2f} ± {row['ci95']:.2f}"])
     notes = [
         f"KL: from {first['source']} to the target, between diagonal Gaussians, averaged over the dimensions.",
         "D1 and V: the mean and the variance of an image's distance to its class's mean. "
@@ -49,14 +41,13 @@ def analysis_tables(rows: Sequence[Row]) -> list[Table]:
         "its measures, so its figures are not comparable with these.",
         f"Accuracy (%): {first['way']}-way {first['shot']}-shot, with a 95% interval over {first['episodes']} "
         f"episodes. {COVERAGE}",
-        *[TRANSDUCTIVE] * any(row["transductive"] for row in rows),
+        *transductive_note(rows),
     ]
-    return [
-        Table("Features on each target", ["target", "model", "head"], [*MEASURES.values(), "accuracy"], lines, notes)
-    ]
+    figures = ["KL", "D1", "V", "r", "accuracy"]
+    return [Table("Features on each target", ["target", "model", "head"], figures, lines, notes)]
 
 
-def write_analysis(folder: Path, rows: Sequence[Row], scatters: Sequence[Scatter]) -> None:
+def write_analysis(folder: Path, rows: Sequence[AnalysisRow], scatters: Sequence[Scatter]) -> None:
     from fsl_fast.reports import plots  # matplotlib is slow to import
 
     pictures = {"kl-accuracy.png": ("KL against accuracy", plots.kl_against_accuracy(rows))}
@@ -64,11 +55,9 @@ def write_analysis(folder: Path, rows: Sequence[Row], scatters: Sequence[Scatter
         name = f"tsne-{number}-{re.sub(r'[^A-Za-z0-9]+', '-', target)[-40:].strip('-')}.png"
         panels = {scatter.model: scatter.points for scatter in own}
         pictures[name] = f"t-SNE of {target}", plots.side_by_side(panels, own[0].labels)
-    sections = []
-    for name, (title, content) in pictures.items():
-        write_own(folder / name, content, MARK.encode())
-        sections.append(f'<h2>{text(title)}</h2><img alt="{text(title)}" src="{data_url(content, "png")}">')
-    write_tables(folder, "analysis", "Feature analysis", analysis_tables(rows), sections)
+    for name, (_, png) in pictures.items():
+        write_own(folder / name, png, MARK.encode())
+    write_tables(folder, "analysis", "Feature analysis", analysis_tables(rows), plots=pictures.values())
     write_csv(folder / "analysis.csv", list(rows[0]), rows)
     content = json.dumps({"format": FORMAT, "note": MARK, "rows": rows}, indent=1).encode()
     write_own(folder / "analysis.json", content, MARK.encode())

@@ -1,16 +1,34 @@
-"""Line charts as SVG. Importing matplotlib would take longer than an evaluation from a warm cache."""
+"""Training curves, laid out for chart.svg. Importing matplotlib would take longer than an evaluation's own work."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-Points = Sequence[tuple[float, float]]
+Curves = Mapping[str, Sequence[Mapping[str, float]]]  # by the name of the run
 
+TITLES = {"loss": "Training loss", "val_accuracy": "Validation accuracy (%)"}
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 260, 48, 24, 28, 40
+LEFT, TOP, WIDTH, HEIGHT = 48, 28, 408, 192  # of the plot area in chart.svg
 MOST_POINTS = 300
+
+
+class Chart(NamedTuple):
+    title: str
+    x_ticks: dict[float, float]  # value -> position
+    y_ticks: dict[float, float]
+    lines: dict[str, list[tuple[float, float]]]
+
+
+def curve_charts(curves: Curves) -> Iterator[tuple[dict[str, str], list[Chart]]]:
+    """For as many runs at a time as there are colours: each run's colour, and their charts."""
+    names = [name for name, curve in curves.items() if curve]
+    for start in range(0, len(names), len(COLOURS)):
+        colours = dict(zip(names[start:], COLOURS, strict=False))
+        charts = [_chart({name: curves[name] for name in colours}, measure) for measure in TITLES]
+        yield colours, [chart for chart in charts if chart]
 
 
 def ticks(low: float, high: float) -> list[float]:
@@ -19,32 +37,26 @@ def ticks(low: float, high: float) -> list[float]:
     unit = 10 ** math.floor(math.log10(span / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if span / (unit * factor) <= 5)
     first = math.floor(low / step)
-    return [number * step for number in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+    last = max(first + 1, math.ceil(high / step))
+    return [number * step for number in range(first, last + 1)]
 
 
-def line_chart(title: str, series: Sequence[Points]) -> str:
-    """Each series takes the colour of its place. With no points there is no chart."""
-    if not any(series):
-        return ""
-    xs, ys = zip(*(point for points in series for point in points), strict=True)
-    across, up = ticks(0, max(xs)), ticks(min(ys), max(ys))
+def _chart(curves: Curves, measure: str) -> Chart | None:
+    points = [point for curve in curves.values() for point in curve if measure in point]
+    if not points:
+        return None
+    values = [point[measure] for point in points]
+    x_ticks, y_ticks = ticks(0, max(point["step"] for point in points)), ticks(min(values), max(values))
 
-    def x(value: float) -> float:
-        return round(LEFT + (WIDTH - LEFT - RIGHT) * value / across[-1], 1)
+    def x(step: float) -> float:
+        return round(LEFT + WIDTH * step / x_ticks[-1], 1)
 
     def y(value: float) -> float:
-        return round(TOP + (HEIGHT - TOP - BOTTOM) * (up[-1] - value) / (up[-1] - up[0]), 1)
+        return round(TOP + HEIGHT * (y_ticks[-1] - value) / (y_ticks[-1] - y_ticks[0]), 1)
 
-    parts = [f'<text x="{LEFT}" y="14" class="title">{title}</text>']
-    for value in up:
-        parts.append(f'<path class="grid" d="M{LEFT} {y(value)}H{WIDTH - RIGHT}"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y(value) + 4}" text-anchor="end">{value:g}</text>')
-    parts += [f'<text x="{x(value)}" y="{HEIGHT - 22}" text-anchor="middle">{value:g}</text>' for value in across]
-    parts.append(f'<text x="{(WIDTH + LEFT - RIGHT) / 2}" y="{HEIGHT - 4}" text-anchor="middle">step</text>')
-    for points, colour in zip(series, COLOURS, strict=False):
-        if points:
-            kept = [*points[:-1][:: math.ceil(len(points) / MOST_POINTS)], points[-1]]
-            line = " ".join(f"{x(a)},{y(b)}" for a, b in kept)
-            parts.append(f'<polyline stroke="{colour}" points="{line}"/>')
-            parts.append(f'<circle fill="{colour}" r="3" cx="{x(kept[-1][0])}" cy="{y(kept[-1][1])}"/>')
-    return f'<svg role="img" aria-label="{title}" viewBox="0 0 {WIDTH} {HEIGHT}">{"".join(parts)}</svg>'
+    lines = {}
+    for name, curve in curves.items():
+        if own := [point for point in curve if measure in point]:
+            stride = math.ceil(len(own) / MOST_POINTS)
+            lines[name] = [(x(point["step"]), y(point[measure])) for point in [*own[:-1:stride], own[-1]]]
+    return Chart(TITLES[measure], {tick: x(tick) for tick in x_ticks}, {tick: y(tick) for tick in y_ticks}, lines)

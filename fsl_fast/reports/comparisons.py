@@ -28,32 +28,42 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
-def fields(row: Row, names: Iterable[str]) -> tuple[Any, ...]:
-    return tuple(row.get(name) for name in names)
+def protocol_of(row: Row) -> Hashable:
+    return tuple(row.get(name) for name in PROTOCOL)
 
 
-def episodes_of(row: Row) -> tuple[Any, ...]:
+def system_of(row: Row) -> Hashable:
+    return tuple(row.get(name) for name in SYSTEM)
+
+
+def episodes_of(row: Row) -> Hashable:
     """Equal for two rows that met the same episodes under the same protocol."""
-    return fields(row, (*PROTOCOL, "shot", "data", "data_fingerprint"))
+    return protocol_of(row), row["shot"], row["data"], row["data_fingerprint"]
 
 
 def setting(row: Row, name: str) -> Any:
     return row["training"]["settings"][name] if row["training"] else None
 
 
-def training_but(row: Row, name: str) -> str:
-    """Equal for two rows whose models were trained alike but for that setting, and are tested alike."""
-    training = row["training"]
-    # A parent's path differs wherever the parent has the setting too, so only its presence is compared.
-    settings = {key: bool(value) if key in PARENTS else value for key, value in settings_of_run(training).items()}
-    settings |= {name: None, "projector_layout": None} if name == "projector" else {name: None}
-    alike = [settings, training["data"]["fingerprints"], row["preprocessing"], fields(row, SYSTEM)]
-    return json.dumps(alike, sort_keys=True)
+def alike_except(rows: Sequence[Row], name: str) -> list[list[Row]]:
+    """Groups of trained models that are tested alike, and whose training differs at most in the setting `name`."""
+    groups: dict[Hashable, list[Row]] = {}
+    for row in rows:
+        if training := row["training"]:
+            settings = settings_of_run(training)
+            # A parent's path differs wherever the parent has the setting too, so only its presence is compared.
+            settings = {key: bool(value) if key in PARENTS else value for key, value in settings.items()}
+            settings[name] = None
+            if name == "projector":
+                settings["projector_layout"] = None
+            trained = json.dumps([settings, training["data"]["fingerprints"], row["preprocessing"]], sort_keys=True)
+            groups.setdefault((episodes_of(row), system_of(row), trained), []).append(row)
+    return list(groups.values())
 
 
-def difference(pair: Pair) -> Figure:
+def difference(row: Row, other: Row) -> Figure:
     """Pairing cancels what makes an episode hard for both, which each one's own interval includes."""
-    return mean_and_interval([a - b for a, b in zip(pair[0]["per_episode"], pair[1]["per_episode"], strict=True)])
+    return mean_and_interval([a - b for a, b in zip(row["per_episode"], other["per_episode"], strict=True)])
 
 
 def mean_over_targets(figures: Sequence[Figure]) -> Figure:
@@ -63,8 +73,7 @@ def mean_over_targets(figures: Sequence[Figure]) -> Figure:
 
 
 def projector_pairs(rows: Sequence[Row]) -> Iterator[Pair]:
-    trained = [row for row in rows if row["training"]]
-    for alike in grouped(trained, lambda row: (episodes_of(row), training_but(row, "projector"))).values():
+    for alike in alike_except(rows, "projector"):
         if plain := [row for row in alike if setting(row, "projector") == "none"]:
             yield from ((row, plain[0]) for row in alike if setting(row, "projector") != "none")
 
@@ -72,13 +81,14 @@ def projector_pairs(rows: Sequence[Row]) -> Iterator[Pair]:
 def head_pairs(rows: Sequence[Row]) -> Iterator[Pair]:
     """Each way of testing a model, against its first."""
     for first, *others in grouped(rows, lambda row: (episodes_of(row), row["backbone"]["digest"])).values():
-        yield from ((row, first) for row in others if fields(row, SYSTEM) != fields(first, SYSTEM))
+        yield from ((row, first) for row in others if system_of(row) != system_of(first))
 
 
 def model_pairs(rows: Sequence[Row]) -> Iterator[Pair]:
-    """Each model against the first: under the same head, or else under the first's first."""
+    """Each model against the first model: under the same head where that has it, or else under its first head."""
     for alike in grouped(rows, episodes_of).values():
-        firsts = [row for row in alike if row["backbone"]["digest"] == alike[0]["backbone"]["digest"]]
+        references = [row for row in alike if row["backbone"]["digest"] == alike[0]["backbone"]["digest"]]
         for row in alike:
             if row["backbone"]["digest"] != alike[0]["backbone"]["digest"]:
-                yield row, next((it for it in firsts if fields(it, SYSTEM) == fields(row, SYSTEM)), firsts[0])
+                same_head = (other for other in references if system_of(other) == system_of(row))
+                yield row, next(same_head, references[0])

@@ -12,9 +12,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fsl_fast.reports.comparisons import grouped
-from fsl_fast.reports.tables import printable
+from fsl_fast.reports.labels import printable
 from fsl_fast.reports.text_formats import MARK
-from fsl_fast.store.results import Row
+from fsl_fast.store.results import AnalysisRow
 
 PANELS_ACROSS = 4
 MARKERS = "os^Dv<>PX"
@@ -41,7 +41,7 @@ def side_by_side(panels: Mapping[str, np.ndarray], labels: Sequence[str]) -> byt
     """The same images under each model, coloured by class."""
     across, down = min(len(panels), PANELS_ACROSS), math.ceil(len(panels) / PANELS_ACROSS)
     figure = Figure(figsize=(3.6 * across + 2.8, 3.7 * down), layout="constrained")
-    members = grouped(range(len(labels)), labels.__getitem__)
+    members = grouped(range(len(labels)), lambda index: labels[index])
     for place, (model, points) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(down, across, place, xticks=[], yticks=[], title=_name(model, 40))
         dots = [axes.scatter(points[own, 0], points[own, 1], s=9, linewidths=0) for own in members.values()]
@@ -50,7 +50,7 @@ def side_by_side(panels: Mapping[str, np.ndarray], labels: Sequence[str]) -> byt
 
 
 @as_text
-def kl_against_accuracy(rows: Sequence[Row]) -> bytes:
+def kl_against_accuracy(rows: Sequence[AnalysisRow]) -> bytes:
     """A point for each model and target. A line joins one target's points, to show which way a change moved it."""
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.add_subplot(xlabel=f"KL from {_name(rows[0]['source'])} to the target", ylabel="Accuracy (%)")
@@ -59,7 +59,7 @@ def kl_against_accuracy(rows: Sequence[Row]) -> bytes:
         axes.annotate(_name(target), (own[0]["kl"], own[0]["accuracy"]), (5, 5), textcoords="offset points")
     models, marks = grouped(rows, lambda row: row["model"]), []
     for number, own in enumerate(models.values()):
-        kl, accuracy, interval = ([row[field] for row in own] for field in ("kl", "accuracy", "ci95"))
+        kl, accuracy, interval = np.transpose([(row["kl"], row["accuracy"], row["ci95"]) for row in own])
         marks.append(axes.errorbar(kl, accuracy, interval, fmt=MARKERS[number % len(MARKERS)], markersize=5)[0])
     divergences = [row["kl"] for row in rows]
     if 0 < 20 * min(divergences) < max(divergences):  # one far target would squeeze the rest into a corner

@@ -20,9 +20,9 @@ def header(classes: Iterable[object]) -> list[str]:
 def rows(predictions: Predictions) -> list[list[object]]:
     table = []
     columns = predictions.labels.tolist(), predictions.probabilities, predictions.unfamiliar, predictions.novelty
-    for path, label, chances, unfamiliar, novelty in zip(predictions.paths, *columns, strict=True):
-        verdict = [f"{chances.max():.6f}", "yes" if unfamiliar else "no", f"{novelty:.3f}"]
-        table.append([not_a_formula(path), not_a_formula(label), *verdict, *(f"{chance:.6f}" for chance in chances)])
+    for path, label, probabilities, unfamiliar, novelty in zip(predictions.paths, *columns, strict=True):
+        verdict = [f"{probabilities.max():.6f}", "yes" if unfamiliar else "no", f"{novelty:.3f}"]
+        table.append([not_a_formula(path), not_a_formula(label), *verdict, *(f"{p:.6f}" for p in probabilities)])
     return table
 
 
@@ -30,9 +30,9 @@ def from_row(row: Sequence[str], path: str, classes: np.ndarray) -> Predictions:
     """One row of `rows`, to the decimals that it has. ValueError if it was cut short."""
     if len(row) != len(header(classes)) or len(row[-1]) != len("0.000000"):
         raise ValueError(f"not a whole row: {row}")
-    _, _, _, unfamiliar, rounded, *chances = row
+    _, _, _, unfamiliar, rounded, *probabilities = row
     novelty = max(float(rounded), math.nextafter(1, 2)) if unfamiliar == "yes" else float(rounded)
-    return Predictions(classes, [path], np.array([chances], float), np.array([novelty]), [])
+    return Predictions(classes, [path], np.array([probabilities], float), np.array([novelty]), [])
 
 
 def as_csv(table: Iterable[Sequence[object]]) -> bytes:

@@ -15,7 +15,7 @@ from fsl_fast.methods import METHODS, settings_of_run
 from fsl_fast.store.curves import read_curves
 from fsl_fast.store.results import Row
 
-Table = dict[str, Any]
+Record = dict[str, Any]  # a part of published.toml, or of a run's record of its training
 
 PROTOCOL = {"way": 5, "imbalance": None, "precision": "float32"}
 USUAL_QUERIES = 15
@@ -35,15 +35,13 @@ class Published:
 
 
 @cache
-def figures() -> Table:
+def figures() -> Record:
     return tomllib.loads(Path(__file__).with_name("published.toml").read_text(encoding="utf-8"))
 
 
 def published(row: Row) -> Published | None:
     training = row["training"]
-    if not training or row["episodes"] < FEWEST_EPISODES or any(row.get(k) != v for k, v in PROTOCOL.items()):
-        return None
-    if not _is_set(figures()["source"], training["data"]["classes"], training["data"]["images"]):
+    if not training or not _follows_protocol(row, training):
         return None
     size, shot = sum(row["classes"].values()) + row["duplicates"], str(row["shot"])
     for table in figures()["table"]:
@@ -52,17 +50,8 @@ def published(row: Row) -> Published | None:
             if not _is_set(targets[name], row["classes"], size):
                 continue
             for line in table["line"]:
-                views = line["views"][place] if "views" in line else "none"
-                if (
-                    shot in line.get("accuracy", line.get("mean"))
-                    and row["query"] == line.get("query", USUAL_QUERIES)
-                    and (row["head"], row["adapter"], row["views"])
-                    == (line["head"], line.get("adapter", "none"), views)
-                    and _trained_as(training, {**table["training"], **line.get("training", {})})
-                    and row["preprocessing"]["size"] == training["settings"]["image_size"]
-                    and _finished(row)
-                    and _is_best_if_validated(training)
-                ):
+                changes = table["training"] | line.get("training", {})
+                if _tested_as(row, line, place) and _trained_as(training, changes) and _finished(row, training):
                     accuracy = line["accuracy"][shot][place] if "accuracy" in line else None
                     mean = line.get("mean", {}).get(shot)
                     return Published(table["source"], name, len(targets), accuracy, mean, line.get("caveat"))
@@ -75,11 +64,35 @@ def published_mean(found: Sequence[Published | None]) -> float | None:
     accuracies = [figure.accuracy for figure in known if figure.accuracy is not None]
     if len(accuracies) == len(found):
         return fmean(accuracies)
-    whole = known and len(found) == len(known) == len({figure.target for figure in known}) == known[0].targets
-    return known[0].mean if whole else None
+    targets = {figure.target for figure in known}
+    if known and len(found) == len(targets) == known[0].targets:
+        return known[0].mean
+    return None
 
 
-def _is_set(wanted: Table, classes: Collection[str], images: int) -> bool:
+def _follows_protocol(row: Row, training: Record) -> bool:
+    """What all of the papers' tables have in common."""
+    return (
+        row["episodes"] >= FEWEST_EPISODES
+        and all(row.get(name) == value for name, value in PROTOCOL.items())
+        and _is_set(figures()["source"], training["data"]["classes"], training["data"]["images"])
+        and row["preprocessing"]["size"] == training["settings"]["image_size"]
+        # A paper that validates tests its best epoch, so the last checkpoint of such a run is another protocol.
+        and training["progress"].get("best_step") in (None, training["progress"]["step"])
+    )
+
+
+def _tested_as(row: Row, line: Record, place: int) -> bool:
+    """`place` is that of the row's target among its table's."""
+    views = line["views"][place] if "views" in line else "none"
+    return (
+        str(row["shot"]) in (line.get("accuracy") or line["mean"])
+        and row["query"] == line.get("query", USUAL_QUERIES)
+        and (row["head"], row["adapter"], row["views"]) == (line["head"], line.get("adapter", "none"), views)
+    )
+
+
+def _is_set(wanted: Record, classes: Collection[str], images: int) -> bool:
     return (
         len(classes) == wanted["classes"]
         and abs(images - wanted["images"]) <= COUNT_TOLERANCE * wanted["images"]
@@ -87,35 +100,32 @@ def _is_set(wanted: Table, classes: Collection[str], images: int) -> bool:
     )
 
 
-def _trained_as(training: Table, changes: Table) -> bool:
+def _trained_as(training: Record, changes: Record) -> bool:
     settings, shared, own = settings_of_run(training), figures()["settings"], dict(changes)
     own |= shared.get(own.pop("as", None), {})
     method, backbone, start = own.pop("method"), own.pop("backbone"), own.pop("init", None)
     if (settings["method"], settings["backbone"], settings["teacher"]) != (method, backbone, None):
         return False
     # Only a study records how the run that this one started from was trained.
-    if not ("init" in training and _trained_as(training["init"], shared[start]) if start else not settings["init"]):
+    if start and not ("init" in training and _trained_as(training["init"], shared[start])):
+        return False
+    if not start and settings["init"]:
         return False
     kind = METHODS[method]
     wanted = asdict(kind.recipe_type(**{**kind.recipe_changes(backbone), **own}))
     # As in `train`, which validates on no more episodes than an epoch has.
     wanted["val_episodes"] = min(wanted["val_episodes"], wanted.get("episodes_per_epoch", wanted["val_episodes"]))
-    free = [*FREE_SETTINGS, *["projector_layout"] * (wanted["projector"] == "none")]
-    same = all(settings.get(name) == value for name, value in wanted.items() if name not in free)
+    if wanted["projector"] == "none":
+        del wanted["projector_layout"]
+    same = all(settings.get(name) == value for name, value in wanted.items() if name not in FREE_SETTINGS)
     # Without a validation split there is no choice of the best epoch, which a recipe may rely on.
     validated = len(training["data"]["fingerprints"]) > 1 or not wanted["val_episodes"]
     return same and validated
 
 
-def _is_best_if_validated(training: Table) -> bool:
-    """A paper that validates tests its best epoch, so the last checkpoint of such a run is another protocol."""
-    progress = training["progress"]
-    return progress.get("best_step") in (None, progress["step"])
-
-
-def _finished(row: Row) -> bool:
+def _finished(row: Row, training: Record) -> bool:
     """A best checkpoint comes from the midst of its run, so only the run's curves show whether that ended."""
-    training, run = row["training"], Path(row["rerun"]["models"]).expanduser()
     if training["progress"]["step"] == training["total_steps"]:
         return True
+    run = Path(row["rerun"]["models"]).expanduser()
     return run.is_dir() and any(point["step"] == training["total_steps"] for point in read_curves(run))

@@ -8,7 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from fsl_fast.reports.tables import Table, printable, result_tables
+from fsl_fast.reports.labels import printable
+from fsl_fast.reports.tables import Table, result_tables
 from fsl_fast.store.results import Row
 
 WIDEST = 1000  # a table is never squeezed, which would cut its names and figures short

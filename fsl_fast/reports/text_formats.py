@@ -1,15 +1,12 @@
-"""Tables as Markdown, LaTeX and CSV. In each, a name is only ever text."""
+"""Tables as Markdown and LaTeX. In each, a name is only ever text."""
 
 from __future__ import annotations
 
-import csv
-import io
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from fsl_fast.common.csv_cells import not_a_formula
-from fsl_fast.reports.tables import Table, printable
+from fsl_fast.reports.labels import printable
+from fsl_fast.reports.tables import Table
 
 MARK = "Written by fsl_fast, and replaced by its next report."
 LATEX = str.maketrans(
@@ -70,13 +67,3 @@ def as_latex(tables: Sequence[Table]) -> str:
             r"\end{table}",
         ]
     return "\n".join(parts) + "\n"
-
-
-def as_csv(columns: Sequence[str], records: Sequence[Mapping[str, Any]]) -> str:
-    text = io.StringIO()
-    table = csv.writer(text)
-    table.writerow(columns)
-    for record in records:
-        cells = (record.get(column) for column in columns)
-        table.writerow(not_a_formula(round(cell, 6) if isinstance(cell, float) else cell) for cell in cells)
-    return text.getvalue()

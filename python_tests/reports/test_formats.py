@@ -12,7 +12,8 @@ from markdown_it import MarkdownIt
 import fsl_fast
 from fsl_fast.reports.tables import Table, result_tables
 from fsl_fast.reports.terminal import print_results
-from fsl_fast.reports.text_formats import as_latex
+from fsl_fast.reports.text_formats import MARK, as_latex
+from fsl_fast.reports.writing import write_reports
 from python_tests.reports.cases import MODEL, TARGET
 
 SMALL = {"way": 3, "shot": 1, "query": 2, "episodes": 3}
@@ -62,6 +63,14 @@ def test_a_terminal_that_lacks_a_letter_spells_it_out(reported, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
     print_results([{**reported[0][0], "data": "\u732b"}])
     assert rb"\u732b" in written.getvalue()
+
+
+def test_the_page_spells_out_what_is_not_printable(tmp_path):
+    name = "<b>\x1b\n\udcff"
+    write_reports(tmp_path, [], name, [Table(name, [name], [name], [[name, name]], [name])])
+    page = (tmp_path / "report.html").read_text()
+    assert page.startswith(f"<!doctype html>\n<!-- {MARK} -->")
+    assert page.count(r"&lt;b&gt;\x1b\n\udcff") == 8
 
 
 def test_latex_escapes_names():

@@ -23,7 +23,7 @@ READER = """<!doctype html><body style="margin: 0">
   const cells = table => [...table.rows].map(row => [...row.cells].map(cell => cell.textContent));
   const picture = figure => ({box: figure.firstChild.getBoundingClientRect(), caption: figure.textContent});
   const found = {
-    sheets: all(".sheet").map(cells),
+    tables: all(".results").map(cells),
     confusion: cells(page.querySelector("[open] .confusion")),
     episode: all("[open] .episode tbody tr").map(row => (
       {name: row.cells[0].textContent, queries: all("figure", row.cells[2]).map(picture)})),
@@ -63,7 +63,7 @@ def browsed(reported, tmp_path_factory):
 def test_in_a_browser(browsed, reported):
     """One test, since each process that runs a part of it would start a browser of its own."""
     found, screenshot = browsed
-    assert found["sheets"] == [[it.labels + it.figures, *it.lines] for it in result_tables(reported[0])]
+    assert found["tables"] == [[it.labels + it.figures, *it.lines] for it in result_tables(reported[0])]
     assert not {"script", "img", "b", "link", "a"} & set(found["tags"])
     assert (found["fetched"], found["overflow"]) == (0, 0)
     assert found["key"] == [MODEL, "projected"]

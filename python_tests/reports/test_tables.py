@@ -7,7 +7,7 @@ from fsl_fast.reports.charts import ticks
 from fsl_fast.reports.tables import result_tables
 from python_tests.reports.cases import like
 
-PROJECTOR = "With the projector, less without"
+PROJECTOR = "Gain from the projector"
 FULL = {"projector": "full"}
 
 

@@ -83,7 +83,7 @@ def test_a_cell_is_what_train_and_eval_give(run, root, tmp_path):
     assert done.rows[-1]["key"] == row["key"]
     assert figures(done)["rfs projector=full", "logistic", "two"] == row["per_episode"]
     assert json.loads((tmp_path / "out" / "results.json").read_text())["rows"] == done.rows
-    assert "With the projector, less without" in (tmp_path / "out" / "report.html").read_text()
+    assert "Gain from the projector" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_only_what_changed_is_done_again(run, root, tmp_path, steps):
