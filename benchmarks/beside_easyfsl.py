@@ -18,7 +18,7 @@ from fsl_fast import Episodes, heads
 from fsl_fast.backbones import VECTOR
 from fsl_fast.data import open_images, sample_episodes
 from fsl_fast.features.embedding import filled_banks
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 
 PAIRS = [
     ("simpleshot", {"centre": False}, methods.SimpleShot),

@@ -21,7 +21,7 @@ from head_accuracy import DEVELOPMENT, HELD_OUT, write_subset
 from fsl_fast.classifier import fitting
 from fsl_fast.classifier.estimator import DEFAULT_HEAD, DEFAULT_MODEL
 from fsl_fast.data import open_images
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 
 SHOTS = {"1": [1] * 5, "2": [2] * 5, "5": [5] * 5, "10": [10] * 5, "1 to 15": [1, 3, 5, 8, 15]}
 BINS = 10

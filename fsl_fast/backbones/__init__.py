@@ -1,45 +1,139 @@
-"""The papers' networks, and any timm model."""
+"""The papers' networks, the models of timm and transformers, and any nn.Module."""
 
 from __future__ import annotations
 
 import copy
+import json
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from fsl_fast.backbones import transformers_model
 from fsl_fast.backbones.base import LOGITS, MAP, VECTOR, Backbone, Feature
 from fsl_fast.backbones.conv64f import Conv64F
 from fsl_fast.backbones.layers import ConvBN
+from fsl_fast.backbones.repository import CONFIG, FOLDER, HUB, TIMM, Repository, exists, find_repository
 from fsl_fast.backbones.resnet import resnet10, resnet18
 from fsl_fast.backbones.resnet12 import resnet12, resnet12_mct
-from fsl_fast.common.errors import unknown
+from fsl_fast.backbones.weights import read_state
+from fsl_fast.common.errors import InputError, unknown
+from fsl_fast.common.files import PathLike
+from fsl_fast.common.options import parse_spec
 from fsl_fast.common.parts import build
+from fsl_fast.common.plugins import Registry
 
-__all__ = ["BACKBONES", "LOGITS", "MAP", "TIMM", "VECTOR", "Backbone", "Feature", "create", "freeze"]
+__all__ = [
+    "BACKBONES",
+    "LOGITS",
+    "MAP",
+    "TIMM",
+    "VECTOR",
+    "Backbone",
+    "Feature",
+    "check_name",
+    "create",
+    "freeze",
+    "parse",
+    "takes_size",
+]
 
-TIMM = "timm/"
-BACKBONES: dict[str, Callable[..., Backbone]] = {
+NAME_THE_NETWORK = "Give a file of weights after its network, as in timm/resnet18:weights=FILE."
+TRANSFORMERS = "transformers/"  # begins the recorded name of such a model
+_BUILT_IN: dict[str, Callable[..., Backbone]] = {
     "conv64f": Conv64F,
     "resnet10": resnet10,
     "resnet12": resnet12,
     "resnet12-mct": resnet12_mct,
     "resnet18": resnet18,
 }
+BACKBONES = Registry("backbone", _BUILT_IN)
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def create(name: str, *, pretrained: bool = True, **options: Any) -> Backbone:
-    """A module whose `forward` returns the feature vector. Only timm's models have `pretrained` weights to load."""
-    if name.startswith(TIMM):
-        from fsl_fast.backbones.timm_model import TimmModel  # importing timm takes seconds
+def parse(spec: str) -> tuple[str, dict[str, Any]]:
+    """ "hf-hub:owner/name:size=96" -> ("hf-hub:owner/name", {"size": "96"})"""
+    if exists(spec):
+        return spec, {}
+    prefix = match[0] if (match := re.match(f"({TIMM})?({HUB}|{FOLDER})", spec)) else ""
+    name, options = parse_spec(spec.removeprefix(prefix))
+    return prefix + name, options
 
-        return build(name, TimmModel, options, name.removeprefix(TIMM), pretrained)
-    if name not in BACKBONES:
-        raise unknown("backbone", name, [*BACKBONES, f"{TIMM}NAME"])
-    return build(name, BACKBONES[name], options)
+
+def check_name(spec: str) -> None:
+    """Refuse a spec that names no backbone, or a missing file of weights. Nothing is built or fetched."""
+    name, options = parse(spec)
+    if name not in BACKBONES and not name.startswith(TIMM) and not find_repository(name):
+        raise _unknown(name)
+    if "weights" in options and not exists(options["weights"]):
+        raise InputError(f"The `weights` of {name}, {options['weights']}, do not exist.")
+
+
+def takes_size(name: str) -> bool:
+    """Whether the backbone comes from timm or transformers, and so has the option `size` and a `preprocessing`."""
+    return name not in BACKBONES
+
+
+def create(name: str, *, pretrained: bool = True, weights: PathLike | None = None, **options: Any) -> Backbone:
+    """A module whose `forward` returns the feature vector.
+
+    Args:
+        name: A registered backbone, timm/NAME, a Hugging Face id (bare or after hf-hub:), or a folder (bare or after
+            local-dir:) or file of weights with a config.json.
+        pretrained: Whether to load weights: those of `weights`, or else the published ones.
+        weights: A safetensors or PyTorch file with the network's state dict.
+        options: The backbone's own, such as `dropout`, or `size` in pixels for the models of timm and transformers.
+
+    Example:
+        >>> network = backbones.create("timm/resnet18", weights="mine.pth")
+    """
+    if name not in BACKBONES and "config" not in options and (repository := find_repository(name)):
+        name, config = _describe(repository)
+        options["config"] = json.dumps(config, sort_keys=True)
+        weights = weights or (repository.weights() if pretrained else None)
+    backbone = _build(name, options, download=pretrained and weights is None)
+    if pretrained and weights is not None:
+        backbone.load_weights(read_state(weights), weights)
+        backbone.pretrained = True
+    return backbone
+
+
+def rebuild(name: str, /, **options: Any) -> Backbone:
+    """The architecture that `describe` recorded. Whatever the arguments, it reads no file and fetches nothing."""
+    return _build(name, options, download=False)
+
+
+def _build(name: str, options: dict[str, Any], download: bool) -> Backbone:
+    if name in BACKBONES:
+        return build(name, BACKBONES[name], options)
+    if name.startswith(TIMM):
+        from fsl_fast.backbones.timm_model import timm_model  # importing timm takes seconds
+
+        return build(name, timm_model, options, name.removeprefix(TIMM), download)
+    if name.startswith(TRANSFORMERS):
+        return build(name, transformers_model.transformers_model, options)
+    raise _unknown(name)
+
+
+def _describe(repository: Repository) -> tuple[str, dict[str, Any]]:
+    """A name and a config that do not depend on where the repository is."""
+    published = repository.read_json(CONFIG)
+    if "architecture" in published:
+        from fsl_fast.backbones.timm_model import describe
+
+        return describe(published)
+    if "model_type" in published:
+        return transformers_model.describe(published, repository)
+    raise InputError(f"The {CONFIG} of {repository.name} is neither timm's nor transformers'. {NAME_THE_NETWORK}")
+
+
+def _unknown(name: str) -> InputError:
+    if exists(name):
+        return InputError(f"{name} has no {CONFIG} that tells its architecture. {NAME_THE_NETWORK}")
+    return unknown("backbone", name, [*BACKBONES, f"{TIMM}NAME", "a Hugging Face OWNER/NAME"])
 
 
 def freeze(module: Module) -> Module:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from fsl_fast.backbones import weights
 from fsl_fast.common.errors import InputError, out_of_memory
+from fsl_fast.common.files import PathLike
 from fsl_fast.common.parts import Part, evaluating
+from fsl_fast.images import Preprocessing
 
 EVERY_STAGE = 10_000  # a depth that no network has
+LARGEST_DEFAULT_SIZE = 224  # of a pretrained model's input, in pixels
+IMAGENET = Preprocessing(size=224, resize=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,11 @@ class Feature:
     """A "vector" is [B,D], and "logits" are [B,ways], from the classifier that an adapter trained.
 
     The other kinds are read from a stage, or a transformer's block: its "map" [B,H,W,C], the map's "mean" [B,C], and
-    its class "token" [B,C], for which the mean stands in where the network has none.
+    its class "token" [B,C], for which the mean stands in where the network has none. A feature of the kind "image" is read
+    from the images themselves, by a subclass.
     """
 
-    kind: Literal["vector", "logits", "map", "mean", "token"]
+    kind: Literal["vector", "logits", "map", "mean", "token", "image"]
     stage: int = -1  # counted from the end
     mirrored: bool = False
     depth: float | None = None  # in place of `stage`: the nearest to this share of all the stages
@@ -32,7 +38,7 @@ class Feature:
     @property
     def reach(self) -> int:
         """How many of the last stages a pass must keep."""
-        if self.kind in ("vector", "logits"):
+        if self.kind in ("vector", "logits", "image"):
             return 0
         return -self.stage if self.depth is None else EVERY_STAGE
 
@@ -53,6 +59,17 @@ LOGITS = Feature("logits")
 
 
 class Backbone(Part):
+    """A network that supplies, in one pass, the features that heads ask for.
+
+    A new one defines `run`, or is a `Staged`. Its constructor's keyword-only arguments are its options.
+
+    Example:
+        @fsl_fast.register("two-layers")
+        class TwoLayers(fsl_fast.backbones.Staged):
+            def __init__(self, *, width: int = 32):
+                super().__init__([torch.nn.Conv2d(3, width, 3, 2), torch.nn.Conv2d(width, width, 3, 2)])
+    """
+
     pretrained = False  # a method then leaves the weights as they are, whatever start its paper draws
 
     def run(self, images: Tensor, depth: int) -> tuple[Tensor, list[Tensor]]:
@@ -61,6 +78,13 @@ class Backbone(Part):
         A stage is a map [B,C,H,W], or a class token followed by a square of patches, [B,1+HW,C].
         """
         raise NotImplementedError
+
+    def load_weights(self, state: Mapping[str, Tensor], path: PathLike) -> None:
+        """Take the state dict that another program saved in `path`, or refuse it."""
+        network = weights.innermost(self)
+        state = weights.own_part(network, state, path)
+        weights.refuse_misfits(weights.misfits(network, state), path, self.name)
+        network.load_state_dict(state, strict=False)
 
     def classify(self, vectors: Tensor) -> Tensor:
         raise InputError(
@@ -73,10 +97,12 @@ class Backbone(Part):
     def extract(self, images: Tensor, features: Sequence[Feature]) -> list[Tensor]:
         """One pass for each orientation that `features` name."""
         depth = max((feature.reach for feature in features), default=0)
-        orientations = sorted({feature.mirrored for feature in features})
+        orientations = sorted({feature.mirrored for feature in features if feature.kind != "image"})
         passes = {mirrored: self.run(images.flip(-1) if mirrored else images, depth) for mirrored in orientations}
 
         def pick(feature: Feature) -> Tensor:
+            if feature.kind == "image":
+                return feature.read([images])
             vectors, stages = passes[feature.mirrored]
             if feature.reach:
                 return feature.read(stages)

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-import pickle
 import re
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from fsl_fast.backbones import create
-from fsl_fast.common.errors import InputError, listing, out_of_memory
+from fsl_fast.backbones.weights import Skipped, not_plain, read_saved
+from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.files import PathLike
 
 PREFIX = "emb_func."
@@ -52,7 +50,7 @@ def convert(path: PathLike) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
 
     Weights do not show a leaky ReLU, a missing pool or a changed stride, so the options are the defaults.
     """
-    weights = _backbone_weights(_load(path), path)
+    weights = _backbone_weights(read_saved(path), path)
     layers = {key.rpartition(".")[0] for key in weights}
     name, theirs = min(_their_layers().items(), key=lambda item: len(layers ^ set(item[1].values())))
     with torch.random.fork_rng(devices=[]):
@@ -80,48 +78,12 @@ def convert(path: PathLike) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
     return name, {}, dict(state)
 
 
-class _Skipped:
-    """Takes the place of an object that a file would have us build, and keeps nothing of it."""
-
-    def __init__(self, *_: object) -> None: ...
-
-    def __setstate__(self, _: object) -> None: ...
-
-
-def _stand_ins(path: PathLike) -> list[Any]:
-    """For each class or function that the file names beyond tensors and containers.
-
-    `*_last.pth` holds a scheduler object, and within that its optimiser, whose state is a defaultdict.
-    """
-    names = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-    return [((lambda *_: {}) if name == "collections.defaultdict" else _Skipped, name) for name in names]
-
-
-def _load(path: PathLike) -> object:
-    try:
-        with safe_globals(_stand_ins(path)):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise _not_plain(path) from error
-    except Exception as error:  # foreign bytes fail in the unpickler with errors of many types
-        if out_of_memory(error):
-            raise
-        raise InputError(f"Cannot read {path} as a PyTorch file; it may be cut short. ({error})") from error
-
-
-def _not_plain(path: PathLike) -> InputError:
-    return InputError(
-        f"The weights in {path} are not plain tensors, and anything else could run code on loading. "
-        "Pass emb_func_best.pth or model_best.pth, or save the backbone's state_dict() alone."
-    )
-
-
 def _backbone_weights(saved: object, path: PathLike) -> dict[str, Tensor]:
     if isinstance(saved, Mapping) and isinstance(saved.get("model"), Mapping):  # *_last.pth, with the optimiser
         saved = saved["model"]
     items = saved.items() if isinstance(saved, Mapping) else []
-    if isinstance(saved, _Skipped) or any(isinstance(value, _Skipped) for _, value in items):
-        raise _not_plain(path)
+    if isinstance(saved, Skipped) or any(isinstance(value, Skipped) for _, value in items):
+        raise not_plain(path)
     # Parallel wrappers put "module." before the whole model or before the backbone.
     weights = {re.sub(r"\bmodule\.", "", str(key)): value.detach() for key, value in items if isinstance(value, Tensor)}
     if not weights:

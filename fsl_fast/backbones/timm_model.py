@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from typing import Any
+import json
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, ClassVar
 
 import timm
 import torch
 from torch import Tensor
 
-from fsl_fast.backbones.base import EVERY_STAGE, Backbone
+from fsl_fast.backbones import weights
+from fsl_fast.backbones.base import EVERY_STAGE, LARGEST_DEFAULT_SIZE, Backbone
 from fsl_fast.backbones.layers import use_winograd
 from fsl_fast.common.errors import InputError, out_of_memory
-from fsl_fast.common.options import Count, Fraction
+from fsl_fast.common.files import PathLike
+from fsl_fast.common.options import Count, Fraction, as_list
 from fsl_fast.images import Preprocessing
 
-LARGEST_DEFAULT_SIZE = 224
+# Arguments of `timm.create_model` that are no part of an architecture. Some of them name files or downloads.
+NOT_ARCHITECTURE = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "device", "dtype")
+INPUT_FIELDS = ("input_size", "fixed_input_size", "mean", "std")
 
 
 def published_config(name: str) -> Any:
@@ -30,29 +38,79 @@ def published_config(name: str) -> Any:
     raise InputError(f"timm has no model '{name}'; timm.list_pretrained() names them all. {hint}".strip())
 
 
-class TimmModel(Backbone):
-    """`size` builds a model with position embeddings for that many pixels; other models take any size."""
+def describe(published: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name and the `config` of the model whose config.json is `published`."""
+    fields = published.get("pretrained_cfg", published)  # older files have them at the top
+    described = {key: fields[key] for key in INPUT_FIELDS if key in fields}
+    return f"timm/{published['architecture']}", {**described, "model_args": published.get("model_args") or {}}
 
-    def __init__(self, name: str, pretrained: bool, *, size: Count | None = None, dropout: Fraction = 0.0) -> None:
+
+def timm_model(
+    name: str, pretrained: bool, *, size: Count | None = None, dropout: Fraction = 0.0, config: str | None = None
+) -> TimmModel:
+    """`size` builds a model with position embeddings for that many pixels; other models take any size.
+
+    `config` is what `describe` gave, as JSON, for a model that is not among timm's own.
+    """
+    if ":" in name:  # timm would take it for a place to fetch from
+        raise InputError(f"timm has no model '{name}'.")
+    described = json.loads(config or "{}")
+    published = {**published_config(name).to_dict(), **described}
+    extras = {
+        key: value for key, value in described.get("model_args", {}).items() if not key.startswith(NOT_ARCHITECTURE)
+    }
+    size = size or min(published["input_size"][-1], LARGEST_DEFAULT_SIZE)
+    if published["fixed_input_size"] or "img_size" in extras:
+        extras["img_size"] = size
+    try:
+        network = timm.create_model(name, pretrained, **{**extras, "num_classes": 0, "drop_rate": dropout})
+    except Exception as error:  # the hub's clients share no base class of errors
+        if out_of_memory(error):
+            raise
+        if isinstance(error, AssertionError | ZeroDivisionError) or not pretrained:  # not of the download
+            raise InputError(f"timm/{name} cannot be built for {size} px: change `image_size`. ({error})") from None
+        raise InputError(
+            f"Could not load timm/{name} at {size} px: {error}\n"
+            "Its weights come from huggingface.co on first use. Check the connection, or pass a trained run."
+        ) from error
+    backbone = TimmModel(network, Preprocessing(size=size, resize=size, mean=published["mean"], std=published["std"]))
+    backbone.pretrained = pretrained
+    return backbone
+
+
+def from_instance(network: Any, size: int | None) -> TimmModel:
+    """It changes `network`: the classifier goes, and position embeddings are resized."""
+    published = {**timm.models.PretrainedCfg().to_dict(), **network.pretrained_cfg}
+    built_for = getattr(getattr(network, "patch_embed", None), "img_size", None)
+    own = as_list(built_for or published["input_size"])[-1]
+    resizable = published["fixed_input_size"] and hasattr(network, "set_input_size")
+    size = size or (own if published["fixed_input_size"] and not resizable else min(own, LARGEST_DEFAULT_SIZE))
+    if resizable and size != own:
+        network.set_input_size(img_size=(size, size))
+    network.reset_classifier(0)
+    return TimmModel(network, Preprocessing(size=size, resize=size, mean=published["mean"], std=published["std"]))
+
+
+class TimmModel(Backbone):
+    unrecorded: ClassVar[dict[str, Any]] = {"config": None}
+
+    def __init__(self, network: Any, preprocessing: Preprocessing) -> None:
         super().__init__()
-        config = published_config(name)
-        size = size or min(config.input_size[-1], LARGEST_DEFAULT_SIZE)
-        self.preprocessing = Preprocessing(size=size, resize=size, mean=tuple(config.mean), std=tuple(config.std))
-        self.pretrained = pretrained
-        extras: dict[str, Any] = {"img_size": size} if config.fixed_input_size else {}
-        try:
-            self.network: Any = timm.create_model(name, pretrained, num_classes=0, drop_rate=dropout, **extras)
-        except Exception as error:  # the hub's clients share no base class of errors
-            if out_of_memory(error):
-                raise
-            if isinstance(error, AssertionError | ZeroDivisionError) or not pretrained:  # not of the download
-                raise InputError(f"timm/{name} cannot be built for {size} px: change `image_size`. ({error})") from None
-            raise InputError(
-                f"Could not load timm/{name} at {size} px: {error}\n"
-                "Its weights come from huggingface.co on first use. Check the connection, or pass a trained run."
-            ) from error
-        use_winograd(self.network)
+        self.network, self.preprocessing = network, preprocessing
+        use_winograd(network)
         self.normalises_stages = True
+
+    def load_weights(self, state: Mapping[str, Tensor], path: PathLike) -> None:
+        """timm's own loader would leave the layers that a file lacks as they are."""
+        network = self.network
+        classifiers = as_list(network.pretrained_cfg.get("classifier"))
+        state = weights.own_part(network, state, path)
+        if weights.misfits(network, state, classifiers):
+            # Most families have this function. It resizes position embeddings and renames the original authors' keys.
+            with suppress(AttributeError, KeyError, RuntimeError, AssertionError, ValueError):
+                state = sys.modules[type(network).__module__].checkpoint_filter_fn(dict(state), network)
+        weights.refuse_misfits(weights.misfits(network, state, classifiers), path, self.name)
+        network.load_state_dict(state, strict=False)
 
     def run(self, images: Tensor, depth: int) -> tuple[Tensor, list[Tensor]]:
         if depth == 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +15,15 @@ from torch import Tensor, nn
 
 from fsl_fast import __version__, backbones, heads
 from fsl_fast.adapt.base import Classified
-from fsl_fast.backbones import VECTOR, Feature
+from fsl_fast.backbones import VECTOR, Backbone, Feature
+from fsl_fast.backbones.module import MODULE, wrap
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.heads.base import Fitted
 from fsl_fast.images import Preprocessing
 from fsl_fast.model import Model, fill
 from fsl_fast.store import tensor_file
+from fsl_fast.store.checkpoints import restore_part
 
 KIND = "classifier"
 # The name in the file of each field of a `Calibration`.
@@ -113,6 +117,10 @@ class Classifier:
     settings: dict[str, Any]  # the options of the fit
 
     @property
+    def decoding(self) -> Decoding:
+        return Decoding(**{name: self.settings[name] for name in Decoding.hints() if name in self.settings})
+
+    @property
     def adapted(self) -> bool:
         return self.settings["adapter"] not in (None, "none")
 
@@ -161,22 +169,43 @@ def save_classifier(path: Path, classifier: Classifier) -> None:
     tensor_file.write(path, KIND, description, tensors)
 
 
-def read_classifier(path: Path, device: torch.device) -> Classifier:
+def read_classifier(path: Path, device: torch.device, module: nn.Module | None = None) -> Classifier:
+    """`module` gives the architecture of a classifier that was fitted on one. The weights are the file's."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Pass the classifier that `fsl-fast fit` wrote.")
     description, tensors = tensor_file.read(path, KIND)
     try:
-        return _restore(path, description, {name: tensor.to(device) for name, tensor in tensors.items()}, device)
-    except (KeyError, TypeError) as error:
+        return _restore(
+            path, description, {name: tensor.to(device) for name, tensor in tensors.items()}, device, module
+        )
+    except (KeyError, TypeError, JSONDecodeError) as error:
         raise InputError(f"{path} is damaged ({error!r}): fit it again.") from error
 
 
-def _restore(path: Path, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> Classifier:
-    backbone = backbones.create(description["backbone"]["name"], pretrained=False, **description["backbone"]["options"])
-    name, options = description["head"]["name"], description["head"]["options"]
-    head = heads.create(name, **{**getattr(heads.HEADS.get(name), "former_defaults", {}), **options})
-    for role, part in ("backbone", backbone), ("head", head):
-        fill(part.to(device), tensor_file.section(tensors, role), f"{path} is damaged")
+def _restore_backbone(
+    path: Path, description: dict[str, Any], tensors: dict[str, Tensor], module: nn.Module | None
+) -> Backbone:
+    if description["backbone"]["name"] != MODULE:
+        return restore_part(path, description, tensors, "backbone", backbones.rebuild)
+    if module is None:
+        raise InputError(
+            f"{path} was fitted on an nn.Module, and holds its weights but not its code. "
+            "Open it in Python, with a module of the same architecture: FewShotClassifier.load(path, model=module)."
+        )
+    backbone = wrap(module, preprocessing=Preprocessing(**description["preprocessing"]))
+    fill(backbone, tensor_file.section(tensors, "backbone"), f"`model` is not the module that {path} was fitted on")
+    return backbone
+
+
+def _create_head(name: str, /, **options: Any) -> heads.Head:
+    return heads.create(name, **{**getattr(heads.HEADS.get(name), "former_defaults", {}), **options})
+
+
+def _restore(
+    path: Path, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device, module: nn.Module | None
+) -> Classifier:
+    backbone = _restore_backbone(path, description, tensors, module).to(device)
+    head = restore_part(path, description, tensors, "head", _create_head).to(device)
     if tuned := tensor_file.section(tensors, "tuned"):
         backbone = Classified(backbone, **tuned)
     if description["features"] != _described(kept_features(head)):

@@ -1,20 +1,20 @@
-"""Models on disk: checkpoints, and the pretrained ones of timm."""
+"""Checkpoints: the models that `train` and `import-weights` write."""
 
 from __future__ import annotations
 
+import re
 import stat
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from fsl_fast import adapt, backbones, heads
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
-from fsl_fast.common.options import Count, checked
 from fsl_fast.common.parts import Part
 from fsl_fast.images import Preprocessing
 from fsl_fast.model import Model, fill
@@ -22,7 +22,7 @@ from fsl_fast.store import tensor_file
 
 KIND = "checkpoint"
 BEST, LAST = "best.safetensors", "last.safetensors"
-WHAT_A_MODEL_IS = "A model is a run folder, a checkpoint file, or timm/NAME."
+WHAT_A_MODEL_IS = "A model is a run folder, a checkpoint file, timm/NAME, or a Hugging Face id or folder."
 
 P = TypeVar("P", bound=Part)
 
@@ -35,34 +35,43 @@ def save_model(path: Path, model: Model, more: Mapping[str, Tensor] | None = Non
     tensor_file.write(path, KIND, {**description, **extras}, tensors)
 
 
+def restore_part(
+    path: Path, description: Mapping[str, Any], tensors: Mapping[str, Tensor], role: str, create: Callable[..., P]
+) -> P:
+    """The backbone, head or adapter of a checkpoint or a classifier, with its weights and in eval mode."""
+    part = create(description[role]["name"], **description[role]["options"])
+    fill(part, tensor_file.section(tensors, role), f"{path} is damaged")
+    return part.eval()
+
+
 def read_checkpoint(source: PathLike) -> tuple[Model, dict[str, Tensor]]:
     """The model in a file or a run folder (its best checkpoint, or else its last), and all of the file's tensors."""
     path = _locate(Path(source).expanduser())
     description, tensors = tensor_file.read(path, KIND)
-
-    def restore(role: str, create: Callable[..., P], **extras: Any) -> P:
-        part = create(description[role]["name"], **description[role]["options"], **extras)
-        fill(part, tensor_file.section(tensors, role), f"{path} is damaged")
-        return part.eval()
-
     try:
-        backbone = restore("backbone", backbones.create, pretrained=False)
+        backbone = restore_part(path, description, tensors, "backbone", backbones.rebuild)
         backbone.pretrained = True
-        adapter = restore("adapter", adapt.create) if "adapter" in description else None
+        head = restore_part(path, description, tensors, "head", heads.create)
+        adapter = (
+            restore_part(path, description, tensors, "adapter", adapt.create) if "adapter" in description else None
+        )
         preprocessing = Preprocessing(**description["preprocessing"])
-        return Model(backbone, preprocessing, restore("head", heads.create), adapter, description["training"]), tensors
-    except (KeyError, TypeError) as error:
+        return Model(backbone, preprocessing, head, adapter, description["training"]), tensors
+    except (KeyError, TypeError, JSONDecodeError) as error:
         raise InputError(f"{path} is damaged ({error!r}): use another checkpoint.") from error
 
 
-def model_files(source: PathLike) -> list[Path]:
-    """The files that may hold the model that `source` names, in order of preference."""
+def model_files(source: PathLike | nn.Module) -> list[Path]:
+    """The files that may hold the model that `source` names, which no output may replace."""
+    if isinstance(source, nn.Module):
+        return []
     path = Path(source).expanduser()
-    return [path, path / BEST, path / LAST]
+    weights = re.findall(r"[:,]weights=([^,]+)", str(source))
+    return [path, path / BEST, path / LAST, *(Path(file).expanduser() for file in weights)]
 
 
 def _locate(path: Path) -> Path:
-    for candidate in model_files(path):
+    for candidate in path, path / BEST, path / LAST:
         try:
             if stat.S_ISREG(candidate.stat().st_mode):
                 return candidate
@@ -77,20 +86,3 @@ def _locate(path: Path) -> Path:
         )
     problem = "holds no checkpoint" if path.is_dir() else "does not exist"
     raise InputError(f"{path} {problem}. {WHAT_A_MODEL_IS}")
-
-
-def load_model(source: PathLike, image_size: int | None = None, device: torch.device | str = "cpu") -> Model:
-    image_size = checked("image_size", image_size, Count | None)
-    if str(source).startswith(backbones.TIMM):
-        backbone: Any = backbones.create(str(source), size=image_size).eval()
-        # Nothing trained the lengths of its vectors to mean anything, as ProtoNet's loss would have.
-        model = Model(backbone, backbone.preprocessing, heads.create("prototype", metric="cosine"))
-    else:
-        model = read_checkpoint(source)[0]
-    own = model.preprocessing
-    if image_size is not None:
-        resized = replace(own, size=image_size, resize=round(image_size * own.resize / own.size))
-        model = replace(model, preprocessing=resized)
-    for part in model.parts().values():
-        part.to(device)
-    return model

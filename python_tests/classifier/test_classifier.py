@@ -18,7 +18,7 @@ import fsl_fast
 from fsl_fast import FewShotClassifier, InputError
 from fsl_fast.classifier import fitting
 from fsl_fast.classifier.summary import describe
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 from python_tests.classifier.classifier_cases import copy_some, listed, untrained
 
 SUPPORT, QUERIES = range(4), range(4, 8)

@@ -9,7 +9,7 @@ import torch
 from fsl_fast.classifier import fitting
 from fsl_fast.classifier.estimator import DEFAULT_MODEL
 from fsl_fast.data import open_images
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 
 
 def embedded(name, size, folder, counts):

@@ -11,7 +11,8 @@ import fsl_fast
 from fsl_fast import InputError, runtime
 from fsl_fast.deploy import onnx_checks, onnx_int8
 from fsl_fast.deploy.summary import describe
-from fsl_fast.store.checkpoints import load_model, save_model
+from fsl_fast.store.checkpoints import save_model
+from fsl_fast.store.models import load_model
 from python_tests.classifier.classifier_cases import copy_some, listed, untrained
 from python_tests.deploy.onnx_cases import long, open_standard
 

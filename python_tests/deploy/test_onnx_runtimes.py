@@ -19,7 +19,7 @@ from fsl_fast import runtime
 from fsl_fast.deploy import onnx_inputs
 from fsl_fast.deploy.onnx_graphs import trace
 from fsl_fast.images import Preprocessing
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 from python_tests.classifier.classifier_cases import copy_some, untrained
 from python_tests.deploy.onnx_cases import features_of, long, stack
 

@@ -15,7 +15,7 @@ import fsl_fast
 from fsl_fast import cli
 from fsl_fast.data import load_pixels, normalise, open_images
 from fsl_fast.evaluation import analysis, measures
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 
 
 def normal(*shape):

@@ -11,7 +11,7 @@ from fsl_fast import InputError
 from fsl_fast.data import open_images, sample_episodes
 from fsl_fast.evaluation import scoring
 from fsl_fast.features import embedding
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 
 SMALL = {"way": 3, "shot": 2, "query": 4, "episodes": 12, "device": "cpu"}
 TUNED = {"adapter": "finetune:epochs=1", "views": "S,SRJH", "head": ["mct", "tuned"], "episodes": 4}

@@ -18,7 +18,8 @@ from fsl_fast import distributed
 from fsl_fast.evaluation import scoring
 from fsl_fast.features import embedding
 from fsl_fast.methods import METHODS
-from fsl_fast.store.checkpoints import LAST, load_model, read_checkpoint
+from fsl_fast.store.checkpoints import LAST, read_checkpoint
+from fsl_fast.store.models import load_model
 from fsl_fast.store.results import read_rows
 from fsl_fast.studies import study
 from fsl_fast.training.trainer import Trainer

@@ -16,7 +16,8 @@ import pytest
 
 import fsl_fast
 from fsl_fast.features.bank import Bank
-from fsl_fast.store.checkpoints import LAST, load_model
+from fsl_fast.store.checkpoints import LAST
+from fsl_fast.store.models import load_model
 from fsl_fast.store.results import Journal, read_rows
 from fsl_fast.training import trainer, training
 from fsl_fast.training.trainer import Trainer

@@ -17,8 +17,9 @@ import fsl_fast
 from fsl_fast import InputError
 from fsl_fast.common.files import trim
 from fsl_fast.diagnostics import demo
-from fsl_fast.store.checkpoints import BEST, LAST, load_model
+from fsl_fast.store.checkpoints import BEST, LAST
 from fsl_fast.store.curves import CURVES, read_curves
+from fsl_fast.store.models import load_model
 from fsl_fast.training.runs import REPLACEMENT
 from fsl_fast.training.trainer import Trainer
 from python_tests import processes

@@ -8,7 +8,7 @@ from fsl_fast import InputError
 from fsl_fast.data import LazyTasks, open_images, sample_episodes, sampling
 from fsl_fast.images import Preprocessing
 from fsl_fast.images.preprocessing import MAX_SIDE
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 from fsl_fast.studies import cost
 from fsl_fast.studies.plan import make_plan
 from fsl_fast.studies.recipe import read_recipe

@@ -9,7 +9,7 @@ from PIL import Image
 
 import fsl_fast
 from fsl_fast import InputError, runtime
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 from python_tests.data.samples import noise
 from python_tests.images.test_images import png
 

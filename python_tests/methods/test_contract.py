@@ -15,7 +15,8 @@ from fsl_fast.common.parts import seeded
 from fsl_fast.methods import METHODS, PROJECTORS
 from fsl_fast.model import Model
 from fsl_fast.store import tensor_file
-from fsl_fast.store.checkpoints import KIND, LAST, load_model
+from fsl_fast.store.checkpoints import KIND, LAST
+from fsl_fast.store.models import load_model
 from fsl_fast.training.trainer import Trainer
 from python_tests.methods.cases import make_batch, make_method
 

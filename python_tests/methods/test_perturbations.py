@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from fsl_fast import InputError, backbones
 from fsl_fast.methods import METHODS, EpisodicRecipe, ata, fwt
-from fsl_fast.store.checkpoints import LAST, load_model
+from fsl_fast.store.checkpoints import LAST
+from fsl_fast.store.models import load_model
 from python_tests.methods.cases import make_batch, make_method
 
 EPISODIC = [name for name, kind in METHODS.items() if issubclass(kind.recipe_type, EpisodicRecipe)]

@@ -4,7 +4,8 @@ from safetensors.torch import save_file
 
 from fsl_fast import InputError
 from fsl_fast.store import tensor_file
-from fsl_fast.store.checkpoints import BEST, load_model
+from fsl_fast.store.checkpoints import BEST
+from fsl_fast.store.models import load_model
 
 
 def cut_short(path, run, patch):

@@ -8,7 +8,8 @@ import fsl_fast
 from fsl_fast import FewShotClassifier, InputError
 from fsl_fast.methods import settings_of_run
 from fsl_fast.store import tensor_file
-from fsl_fast.store.checkpoints import KIND, LAST, load_model
+from fsl_fast.store.checkpoints import KIND, LAST
+from fsl_fast.store.models import load_model
 from fsl_fast.studies.folder import format_of
 from fsl_fast.studies.plan import make_plan
 from fsl_fast.studies.recipe import read_recipe

@@ -19,8 +19,9 @@ import fsl_fast
 from fsl_fast import InputError, runtime
 from fsl_fast.evaluation import scoring
 from fsl_fast.store import results, tensor_file
-from fsl_fast.store.checkpoints import KIND, LAST, load_model
+from fsl_fast.store.checkpoints import KIND, LAST
 from fsl_fast.store.curves import read_curves
+from fsl_fast.store.models import load_model
 from python_tests.store.test_classifiers import PROBABILITIES, grating
 
 HERE = Path(__file__).parent

@@ -14,7 +14,7 @@ from fsl_fast import InputError, cli
 from fsl_fast.cli import studies
 from fsl_fast.data import LAYOUTS
 from fsl_fast.store import tensor_file
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 from fsl_fast.studies import cost
 from fsl_fast.studies.plan import make_plan
 from fsl_fast.studies.recipe import read_recipe, shipped

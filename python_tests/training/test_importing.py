@@ -6,7 +6,7 @@ from torchvision.transforms import CenterCrop, Resize
 
 import fsl_fast
 from fsl_fast import InputError
-from fsl_fast.store.checkpoints import load_model
+from fsl_fast.store.models import load_model
 from python_tests.backbones.test_libfewshot import conv64f, saved, trained
 
 
