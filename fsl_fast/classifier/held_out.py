@@ -11,7 +11,7 @@ from torch import Tensor
 from fsl_fast.classifier.file import Examples
 from fsl_fast.classifier.near_copies import class_sizes
 from fsl_fast.common.transfers import to_device
-from fsl_fast.heads.base import Features, Head
+from fsl_fast.heads.base import Features, Head, score_inductively
 from fsl_fast.ops import Episodes
 
 MOST_LEFT_OUT_SINGLY = 256  # beyond that, a fit for each image costs more than embedding it did
@@ -53,7 +53,7 @@ def score_supports(head: Head, examples: Examples, support: Tensor, query: Tenso
     if examples.originals is not examples.features:
         bank, query = [torch.cat(pair) for pair in zip(known, unknown, strict=True)], query + len(examples.labels)
     episodes = Episodes(support, labels, query, ways, torch.full_like(query[:, 0], seed))
-    return head.inductive(bank, episodes) if head.transductive else head(bank, episodes)
+    return score_inductively(head, bank, episodes) if head.transductive else head(bank, episodes)
 
 
 def score_folds(head: Head, examples: Examples, folds: Sequence[Tensor], seed: int) -> Tensor:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fsl_fast.heads.base import Features, Fitted, VectorHead, class_means, unit
-from fsl_fast.ops.episodes import membership
+from fsl_fast.heads.base import Features, Fitted, VectorHead, unit
+from fsl_fast.ops.episodes import class_means, membership
 
 
 def rectify(support: Tensor, labels: Tensor, ways: int, queries: Tensor, shift: bool) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from fsl_fast.backbones import MAP
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.options import Count
-from fsl_fast.heads.base import Features, Fitted, Head, Shapes, class_means, wrong_size
+from fsl_fast.heads.base import Features, Fitted, Head, Shapes, check_side
 from fsl_fast.ops import Episodes
-from fsl_fast.ops.episodes import in_chunks
+from fsl_fast.ops.episodes import class_means, in_chunks
 
 SCALE = 7
 TEMPERATURE = 0.025
@@ -31,9 +31,7 @@ class CAN(Head):
         self.kernel = nn.Sequential(nn.Linear(side**2, side), nn.BatchNorm1d(side), nn.ReLU(), nn.Linear(side, side**2))
 
     def check(self, shapes: Shapes, ways: int) -> None:
-        height, width, _ = shapes[0]
-        if (height, width) != (self.side, self.side):
-            raise wrong_size(self, f"{self.side}x{self.side} maps", f"{height}x{width}")
+        check_side(self, self.side, shapes)
 
     def attention(self, own: Tensor, other: Tensor) -> Tensor:
         """Weights [e,a,b,i] for the positions of `own` [e,a,i,c] against each of `other` [e,b,j,c].
@@ -64,7 +62,7 @@ class CAN(Head):
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         (maps,) = bank
         if maps.is_cpu:  # where an episode at a time stays in the cache
-            return self.inductive(bank, episodes)
+            return super().forward(bank, episodes)
         episodes = episodes.over(maps, "maps", "M,H,W,C")
 
         def score(part: slice) -> Tensor:

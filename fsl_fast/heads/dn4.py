@@ -10,7 +10,6 @@ from fsl_fast import ops
 from fsl_fast.backbones import MAP
 from fsl_fast.common.options import Count
 from fsl_fast.heads.base import Features, Fitted, Head
-from fsl_fast.ops.dn4_logits import dn4_scores
 
 
 class DN4(Head):
@@ -32,10 +31,6 @@ class DN4(Head):
         k = min(self.k, descriptors.shape[1])
         best = [(descriptors @ fitted[f"class{label}"].T).topk(k).values for label in range(len(fitted))]
         return torch.stack([cosines.sum((1, 2)) for cosines in best], 1)
-
-    def episode(self, support: Features, labels: Tensor, ways: int, queries: Features) -> Tensor:
-        known, unknown = support[0].flatten(1, 2), queries[0].flatten(1, 2)
-        return dn4_scores(unknown, known, labels, ways, min(self.k, known.shape[1]))
 
     def forward(self, bank: Features, episodes: ops.Episodes) -> Tensor:
         descriptors = bank[0].flatten(1, 2)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fsl_fast.backbones import MAP
 from fsl_fast.common.options import Positive
-from fsl_fast.heads.base import Features, Fitted, Head, unit, widened
+from fsl_fast.heads.base import Features, Fitted, Head, unit
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import gather, in_chunks, membership
+from fsl_fast.ops.linear_head import in_solver_dtype
 
 
 class FRN(Head):
@@ -48,7 +49,7 @@ class FRN(Head):
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         # An eigendecomposition is the less work, but a GPU would make the host wait for each one.
-        return self.inductive(bank, episodes) if bank[0].is_cpu else self.by_inverses(bank[0], episodes)
+        return super().forward(bank, episodes) if bank[0].is_cpu else self.by_inverses(bank[0], episodes)
 
     def by_inverses(self, maps: Tensor, episodes: Episodes) -> Tensor:
         """Of q, ridge regression on a class's descriptors S leaves (S^T S / ridge + I)^-1 q."""
@@ -58,7 +59,7 @@ class FRN(Head):
 
         def score(part: slice) -> Tensor:
             known, unknown = (unit(gather(descriptors, rows[part])) for rows in (episodes.support, episodes.query))
-            known, errors = widened(known), []
+            known, errors = in_solver_dtype(known), []
             identity = torch.eye(channels, dtype=known.dtype, device=known.device)
             for members in membership(episodes.labels[part], ways).to(known.dtype).unbind(1):
                 ridge = self.penalty * positions / channels * members.sum(1, keepdim=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fsl_fast import ops
 from fsl_fast.common.options import Count, Positive
-from fsl_fast.heads.base import Features, Fitted, LinearHead, class_means, compact, nearest, signed_power
-from fsl_fast.ops.episodes import membership
+from fsl_fast.heads.base import Features, Fitted, LinearHead, compact, nearest, signed_power
+from fsl_fast.ops.episodes import class_means, membership
 from fsl_fast.ops.logistic_logits import fit_logistic
 
 

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from fsl_fast import ops
 from fsl_fast.backbones import Feature
 from fsl_fast.common.options import Count, Positive
-from fsl_fast.heads.base import Features, Fitted, Head, class_means, on_rows_in_use
-from fsl_fast.ops.episodes import membership
+from fsl_fast.heads.base import Features, Fitted, Head, on_rows_in_use
+from fsl_fast.ops.episodes import class_means
+from fsl_fast.ops.transduce import distance_logits
 
 SIDE = 6  # of the map that the published length scale reads
 HIDDEN = (SIDE - 2) ** 2
@@ -68,7 +69,7 @@ def branch_logits(queries: Tensor, prototypes: Tensor, query_scales: Tensor, pro
     """-|unit(x)/s_x - unit(P)/s_P|^2 over whole maps, less the query's own term, which no softmax sees."""
     x = F.normalize(queries.flatten(1)) / query_scales[:, None]
     p = F.normalize(prototypes.flatten(1)) / prototype_scales[:, None]
-    return 2 * x @ p.T - p.square().sum(1)
+    return distance_logits(x, p)
 
 
 class MCT(Head):
@@ -109,20 +110,11 @@ class MCT(Head):
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
         return _log(self.vote([fitted[f"branch{branch}"] for branch in range(len(queries))], queries))
 
-    def episode(self, support: Features, labels: Tensor, ways: int, queries: Features) -> Tensor:
-        members = membership(labels, ways).to(queries[0].dtype)
-        banks = [torch.cat(pair) for pair in zip(support, queries, strict=True)]
-        belief = members.new_zeros(queries[0].shape[0], ways)
-        for _ in range(self.passes):
-            shares = torch.cat([members, belief.T], 1)
-            shares = shares / shares.sum(1, keepdim=True)
-            belief = self.vote([(shares @ maps.flatten(1)).unflatten(1, maps.shape[1:]) for maps in banks], queries)
-        return _log(belief)
-
     def forward(self, bank: Features, episodes: ops.Episodes) -> Tensor:
         hidden = []
         for last in bank[::2]:
-            hidden += 2 * [on_rows_in_use(self.scale.hidden, last, episodes, ROWS_AT_ONCE)]
+            of_last = on_rows_in_use(self.scale.hidden, last, episodes, ROWS_AT_ONCE)
+            hidden += [of_last, of_last]  # the earlier stage borrows the last one's lengths
         branches = [maps.flatten(1) for maps in bank]
         return _log(ops.transduce(branches, hidden, *self.scale.readout(), episodes, self.passes))
 

@@ -18,7 +18,7 @@ EPISODES_AT_ONCE = 32
 def order_of_appearance(labels: Tensor, ways: int) -> Tensor:
     """[...,S] -> [...,ways]: 0 for the class of the first support image, 1 for the next class to appear, and so on.
 
-    A classifier's rows start unlike each other. Dealt out in this order, they ignore how classes are numbered.
+    A classifier's rows start unlike each other. Assigned in this order, they ignore how classes are numbered.
     """
     return F.one_hot(labels, ways).argmax(-2).argsort(-1).argsort(-1)
 
@@ -26,7 +26,7 @@ def order_of_appearance(labels: Tensor, ways: int) -> Tensor:
 class LearnedStart(nn.Linear):
     """The weights from which an episode's classifier starts."""
 
-    def dealt(self, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
+    def for_episode(self, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
         rows = order_of_appearance(labels, ways)
         return self.weight[rows], self.bias[rows]
 
@@ -55,7 +55,7 @@ class MetaLinear(LinearHead):
         self, support: Tensor, labels: Tensor, ways: int, steps: int, first_order: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Steps on the whole support. The gradient is written out, so that autograd through it is second order."""
-        weight, bias = self.start.dealt(labels, ways)
+        weight, bias = self.start.for_episode(labels, ways)
         targets = F.one_hot(labels, ways)
         for _ in range(steps):
             with torch.set_grad_enabled(torch.is_grad_enabled() and not first_order):

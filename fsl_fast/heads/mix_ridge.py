@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from torch import Tensor
 from fsl_fast.backbones import VECTOR, Feature
 from fsl_fast.common.options import Positive
 from fsl_fast.common.transfers import to_device
-from fsl_fast.heads.base import Features, Fitted, Head, rows_to_compute, widened
+from fsl_fast.heads.base import Features, Fitted, Head
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import in_chunks
+from fsl_fast.ops.linear_head import in_solver_dtype
 
 GROUP = 16  # channels; larger groups make larger features, and add nothing once the layers are mixed
 VARIANCE_FLOOR = 0.01  # of the mean variance, so that a channel that barely fires correlates with none
@@ -90,8 +91,8 @@ def points(x: Tensor, origin: Tensor) -> Tensor:
     The cosines of images that are much alike differ beyond float32's last digit. Products measured from `origin` do
     not, and centring takes the shift away again.
     """
-    units = standardise(widened(x))
-    return units if units.dtype == torch.float64 else units - standardise(widened(origin))
+    units = standardise(in_solver_dtype(x))
+    return units if units.dtype == torch.float64 else units - standardise(in_solver_dtype(origin))
 
 
 def centre(cosines: Tensor, mass: Tensor) -> Tensor:
@@ -134,6 +135,36 @@ def solve(cosines: Tensor, labels: Tensor, ways: int, penalty: float) -> Solutio
     return Solution(mix, scales, mass, dual, offset)
 
 
+def from_cosines(
+    score: Callable[[Tensor, Tensor], Tensor], bank: Features, episodes: Episodes, columns: int, copies: int = 1
+) -> Tensor:
+    """`score(cosines, labels)` for a chunk of episodes at a time, with room for that many `copies` of the cosines.
+
+    They are [E,K,S+Q,columns]: of each feature, between an episode's images and the first `columns` of them.
+    """
+    rows = torch.cat([episodes.support, episodes.query], 1)
+    used, compacted = episodes.compact(bank[0])
+    places = torch.cat([compacted.support, compacted.query], 1)
+
+    def cosines_among(some: Tensor, origin: Tensor, count: int) -> Tensor:
+        units = (points(x[some], x[origin]) for x in bank)
+        return torch.stack([x @ x[..., :count, :].mT for x in units], -3)
+
+    # Where episodes share their images, as leave-one-out's do, one table of cosines is less work.
+    shared = len(used) <= SHARED_ROWS and len(used) ** 2 < rows.numel() * columns
+    table = cosines_among(used, rows[:1, 0], len(used)) if shared else None
+
+    def score_part(part: slice) -> Tensor:
+        if table is None:
+            cosines = cosines_among(rows[part], rows[part, :1], columns)
+        else:
+            cosines = table[:, places[part, :, None], places[part, None, :columns]].transpose(0, 1)
+        return score(cosines, episodes.labels[part]).float()
+
+    gathered = 0 if shared else max(x.shape[1] for x in bank)
+    return in_chunks(score_part, episodes.support, episodes.query, copies * len(bank) * columns + gathered)
+
+
 class MixRidge(Head):
     needs = tuple(PRIORS)
 
@@ -142,8 +173,9 @@ class MixRidge(Head):
         self.penalty = penalty
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
-        units = [standardise(widened(x)) for x in support]
-        cosines = torch.stack([(unit := points(x, x[:1])) @ unit.T for x in support])
+        units = [standardise(in_solver_dtype(x)) for x in support]
+        shifted = (points(x, x[:1]) for x in support)
+        cosines = torch.stack([x @ x.T for x in shifted])
         solution = solve(cosines[None], labels[None], ways, self.penalty)
         mix, scales, mass, dual, offset = (tensor[0] for tensor in solution)
         weight = torch.cat([scale * dual.T @ (x - mass @ x) for scale, x in zip(scales, units, strict=True)], 1)
@@ -156,24 +188,11 @@ class MixRidge(Head):
         return F.linear(units - fitted["origin"], fitted["weight"], fitted["bias"])
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
-        episodes = episodes.over(bank[0])
         size = episodes.support.shape[1]
-        rows = torch.cat([episodes.support, episodes.query], 1)
-        used, among_used = rows_to_compute(bank[0], episodes)
-        places = torch.cat([among_used.support, among_used.query], 1)
-        # Where episodes share their images, as leave-one-out's do, one table of cosines is less work.
-        if shared := len(used) <= SHARED_ROWS and len(used) ** 2 <= rows.numel() * size:
-            table = torch.stack([(unit := points(x[used], x[rows[:1, 0]])) @ unit.T for x in bank])
 
-        def score(part: slice) -> Tensor:
-            if shared:
-                cosines = table[:, places[part, :, None], places[part, None, :size]].transpose(0, 1)
-            else:
-                units = (points(x[rows[part]], x[rows[part, :1]]) for x in bank)
-                cosines = torch.stack([x @ x[:, :size].mT for x in units], 1)
-            solution = solve(cosines[:, :, :size], episodes.labels[part], episodes.ways, self.penalty)
+        def score(cosines: Tensor, labels: Tensor) -> Tensor:
+            solution = solve(cosines[:, :, :size], labels, episodes.ways, self.penalty)
             kernel = centre((solution.scales[..., None, None] * cosines).sum(1), solution.mass)
-            return (kernel[:, size:] @ solution.dual + solution.offset).float()
+            return kernel[:, size:] @ solution.dual + solution.offset
 
-        gathered = 0 if shared else max(x.shape[1] for x in bank)
-        return in_chunks(score, episodes.support, episodes.query, len(bank) * size + gathered)
+        return from_cosines(score, bank, episodes.over(bank[0]), columns=size)

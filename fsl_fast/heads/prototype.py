@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Literal
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast import ops
-from fsl_fast.heads.base import Features, Fitted, Head, class_means
+from fsl_fast.heads.base import Features, Fitted, Head
+from fsl_fast.ops.episodes import class_means
+from fsl_fast.ops.prototype_logits import prototype_scores
 
 
 class Prototype(Head):
@@ -22,9 +23,7 @@ class Prototype(Head):
         return {"prototypes": class_means(support[0], labels, ways)}
 
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
-        if self.metric == "cosine":
-            return F.normalize(queries[0]) @ F.normalize(fitted["prototypes"]).T
-        return -(queries[0][:, None] - fitted["prototypes"]).square().sum(-1)
+        return prototype_scores(queries[0], fitted["prototypes"], cosine=self.metric == "cosine")
 
     def forward(self, bank: Features, episodes: ops.Episodes) -> Tensor:
         return ops.prototype_logits(bank[0], episodes, self.metric)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fsl_fast.common.options import Fraction, Positive
-from fsl_fast.heads.base import Features, Fitted, VectorHead, class_means, signed_power, squared_distances, unit
-from fsl_fast.ops.episodes import membership
+from fsl_fast.heads.base import Features, Fitted, VectorHead, signed_power, squared_distances, unit
+from fsl_fast.ops.episodes import class_means, membership
+from fsl_fast.ops.transduce import prototype_shares
 
 FLOOR = 1e-6
 TOLERANCE = 1e-7  # of a class's share of the queries
@@ -83,6 +84,5 @@ class PTMAP(VectorHead):
             offsets = balance(logits, offsets)
             scores = (logits + offsets).log_softmax(1)
             if step < self.steps:
-                shares = torch.cat([members, scores.exp()], 2)
-                prototypes = prototypes.lerp(shares / shares.sum(2, keepdim=True) @ points, self.rate)
+                prototypes = prototypes.lerp(prototype_shares(members, scores.exp().mT) @ points, self.rate)
         return scores.mT

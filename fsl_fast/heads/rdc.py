@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fsl_fast.common.options import Count
-from fsl_fast.heads.base import Features, Fitted, VectorHead, class_means, nearest, squared_distances, unit
-from fsl_fast.ops.episodes import membership
+from fsl_fast.heads.base import Features, Fitted, VectorHead, nearest, squared_distances, unit
+from fsl_fast.ops.episodes import class_means, membership
 
 
 def _reciprocal(distances: Tensor, k: int) -> Tensor:

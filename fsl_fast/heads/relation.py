@@ -12,8 +12,9 @@ from fsl_fast.backbones import MAP
 from fsl_fast.backbones.layers import Conv, draw_convolutions
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.options import Count
-from fsl_fast.heads.base import Features, Fitted, Head, Shapes, class_means, wrong_size
+from fsl_fast.heads.base import Features, Fitted, Head, Shapes, check_side
 from fsl_fast.ops import Episodes
+from fsl_fast.ops.episodes import class_means
 
 HIDDEN = 8
 
@@ -47,9 +48,7 @@ class Relation(Head):
         draw_convolutions(self)
 
     def check(self, shapes: Shapes, ways: int) -> None:
-        height, width, _ = shapes[0]
-        if (height, width) != (self.side, self.side):
-            raise wrong_size(self, f"{self.side}x{self.side} maps", f"{height}x{width}")
+        check_side(self, self.side, shapes)
 
     def relate(self, classes: Tensor, queries: Tensor, together: bool) -> Tensor:
         def finish(maps: Tensor, bn: nn.BatchNorm2d) -> Tensor:
@@ -67,12 +66,9 @@ class Relation(Head):
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
         return self.relate(fitted["classes"], queries[0], together=False)
 
-    def episode(self, support: Features, labels: Tensor, ways: int, queries: Features) -> Tensor:
-        return self.relate(self.fit(support, labels, ways)["classes"], queries[0], self.transductive)
-
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
-        scores = [
-            self.episode([bank[0][support]], labels, episodes.ways, [bank[0][query]])
-            for support, labels, query in zip(episodes.support, episodes.labels, episodes.query, strict=True)
-        ]
+        scores = []
+        for support, labels, query in zip(episodes.support, episodes.labels, episodes.query, strict=True):
+            classes = self.fit([bank[0][support]], labels, episodes.ways)["classes"]
+            scores.append(self.relate(classes, bank[0][query], together=self.transductive))
         return torch.stack(scores)

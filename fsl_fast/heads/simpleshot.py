@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
-from fsl_fast.heads.base import Features, Fitted, VectorHead, class_means, squared_distances, unit
+from fsl_fast.heads.base import Features, Fitted, VectorHead, squared_distances, unit
+from fsl_fast.ops.episodes import class_means
 
 
 class SimpleShot(VectorHead):
@@ -19,7 +21,8 @@ class SimpleShot(VectorHead):
         self.centre, self.metric = centre, metric
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
-        origin = support[0].mean(-2, keepdim=True) * self.centre
+        mean = support[0].mean(-2, keepdim=True)
+        origin = mean if self.centre else torch.zeros_like(mean)
         return {"origin": origin, "prototypes": class_means(unit(support[0] - origin), labels, ways)}
 
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
@@ -27,4 +30,4 @@ class SimpleShot(VectorHead):
         return points @ unit(prototypes).mT if self.metric == "cosine" else -squared_distances(points, prototypes)
 
     def solve(self, support: Tensor, labels: Tensor, ways: int, queries: Tensor) -> Tensor:
-        return self.episode([support], labels, ways, [queries])
+        return self.score(self.fit([support], labels, ways), [queries])

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fsl_fast.common.options import Positive
-from fsl_fast.heads.base import Features, Fitted, VectorHead, class_means, unit
-from fsl_fast.ops.episodes import membership
+from fsl_fast.heads.base import Features, Fitted, VectorHead, unit
+from fsl_fast.ops.episodes import class_means, membership
 
 Metric = Literal["cosine", "euclidean"]
 BETAS, EPS = (0.9, 0.999), 1e-8  # Adam's

@@ -16,11 +16,11 @@ from fsl_fast.heads.base import (
     Fitted,
     Shapes,
     VectorHead,
+    check_side,
     nearest,
     on_rows_in_use,
     squared_distances,
     unit,
-    wrong_size,
 )
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import membership
@@ -77,9 +77,8 @@ class TPN(VectorHead):
         return {"name": self.name, "options": options}
 
     def check(self, shapes: Shapes, ways: int) -> None:
-        height, width, _ = shapes[0]
-        if self.scale is not None and (height, width) != (self.side, self.side):
-            raise wrong_size(self, f"{self.side}x{self.side} maps", f"{height}x{width}")
+        if self.scale is not None:
+            check_side(self, self.side, shapes)
 
     def embed(self, maps: Tensor, together: bool = False) -> Tensor:
         """Points between which the affinity is exp(-|a - b|^2 / 2). `together`, BN takes these maps' statistics."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.heads.base import Features, nearest, rows_to_compute, widened, with_rows
-from fsl_fast.heads.mix_ridge import SCALE, SHARED_ROWS, MixRidge, centre, points, solve
+from fsl_fast.heads.base import Features, nearest
+from fsl_fast.heads.mix_ridge import SCALE, MixRidge, centre, from_cosines, solve
 from fsl_fast.ops import Episodes
-from fsl_fast.ops.episodes import in_chunks, membership
+from fsl_fast.ops.episodes import membership
+from fsl_fast.ops.linear_head import in_solver_dtype
 
 ROUNDS = 3
 QUERY_PENALTY = 1.0  # a guess is fitted ten times more loosely than a label
@@ -72,42 +75,27 @@ class TransductiveMixRidge(MixRidge):
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         episodes = episodes.over(bank[0])
-        groups = -(-episodes.query.shape[1] // (MOST_QUERIES * episodes.ways))
+        groups = math.ceil(episodes.query.shape[1] / (MOST_QUERIES * episodes.ways))
         if groups <= 1:
             return self.together(bank, episodes)
-        # Groups keep the cost linear, and the episode of the size that the constants were chosen at. They are dealt
+        # Groups keep the cost linear, and the episode of the size that the constants were chosen at. They are split
         # by the inductive scores, so each has the mix of the whole, and the queries' order does not matter.
         scores = super().forward(bank, episodes)
-        confidence, guesses = widened(scores).softmax(2).max(2)
+        confidence, guesses = in_solver_dtype(scores).softmax(2).max(2)
         order = (2 * guesses + confidence).argsort(1)
         for places in (order[:, first::groups] for first in range(groups)):
-            group = with_rows(episodes, episodes.support, episodes.query.gather(1, places), len(bank[0]))
+            group = episodes.with_rows(episodes.support, episodes.query.gather(1, places), len(bank[0]))
             scores.scatter_(1, places[..., None].expand(-1, -1, episodes.ways), self.together(bank, group))
         return scores
 
     def together(self, bank: Features, episodes: Episodes) -> Tensor:
-        size, rows = episodes.support.shape[1], torch.cat([episodes.support, episodes.query], 1)
-        used, among_used = rows_to_compute(bank[0], episodes)
-        places = torch.cat([among_used.support, among_used.query], 1)
+        size, count = episodes.support.shape[1], episodes.query.shape[1]
 
-        def cosines_of(some: Tensor, origin: Tensor) -> Tensor:
-            return torch.stack([(unit := points(x[some], x[origin])) @ unit.mT for x in bank], -3)
-
-        shared = len(used) <= SHARED_ROWS and len(used) ** 2 < rows.numel() * rows.shape[1]
-        table = cosines_of(used, rows[:1, 0]) if shared else None
-
-        def score(part: slice) -> Tensor:
-            if table is None:
-                cosines = cosines_of(rows[part], rows[part, :1])
-            else:
-                cosines = table[:, places[part, :, None], places[part, None]].transpose(0, 1)
-            labels = episodes.labels[part]
+        def score(cosines: Tensor, labels: Tensor) -> Tensor:
             solution = solve(cosines[..., :size, :size], labels, episodes.ways, self.penalty)
-            mixed, mass = (solution.scales[..., None, None] * cosines).sum(1), solution.mass
-            kernel = centre(mixed, F.pad(mass, (0, rows.shape[1] - size)))
+            kernel = centre((solution.scales[..., None, None] * cosines).sum(1), F.pad(solution.mass, (0, count)))
             scores = kernel[:, size:, :size] @ solution.dual + solution.offset
             members = membership(labels, episodes.ways).to(kernel.dtype)
-            return refine(kernel, mass, members, scores.mT, self.penalty).mT.float()
+            return refine(kernel, solution.mass, members, scores.mT, self.penalty).mT
 
-        gathered = 0 if shared else max(x.shape[1] for x in bank)
-        return in_chunks(score, episodes.support, episodes.query, 2 * len(bank) * rows.shape[1] + gathered)
+        return from_cosines(score, bank, episodes, columns=size + count, copies=2)

@@ -13,7 +13,6 @@ from fsl_fast import heads, ops
 from fsl_fast.backbones import VECTOR
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.options import Count, Fraction
-from fsl_fast.heads.base import with_rows
 from fsl_fast.methods.base import EpisodeBatch, Method
 from fsl_fast.methods.local_crops import local_crops
 from fsl_fast.methods.recipe import PretrainedRecipe
@@ -57,7 +56,7 @@ class LDPNet(Method[LDPNetRecipe]):
             local = self.teacher(local_crops(queries, recipe.crops, self.crop_size, batch.preprocessing))
         whole = self.embed(batch.images)
         crops = len(whole) + torch.arange(len(local), device=local.device).view(len(episodes), -1)
-        both = with_rows(episodes, episodes.support, torch.cat([episodes.query, crops], 1), len(whole) + len(local))
+        both = episodes.with_rows(episodes.support, torch.cat([episodes.query, crops], 1), len(whole) + len(local))
         scores = ops.prototype_logits(torch.cat([whole, local]), both)
         of_whole, of_crops = scores.tensor_split([episodes.query.shape[1]], 1)
         beliefs = of_whole.softmax(-1)

@@ -16,6 +16,8 @@ from fsl_fast.common.parts import evaluating
 from fsl_fast.heads import mct
 from fsl_fast.methods.base import EpisodeBatch, Method, position_loss
 from fsl_fast.methods.recipe import EpisodicRecipe, Normalisation, Schedule
+from fsl_fast.ops.episodes import membership
+from fsl_fast.ops.transduce import prototype_shares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,14 +82,13 @@ class MCT(Method[MCTRecipe]):
         # -|F - w|^2, less the position's own term, which the softmax does not see.
         dense = F.linear(branches[0][episodes.query], 2 * self.class_vectors, -self.class_vectors.square().sum(1))
         dense_loss = position_loss(dense.flatten(2, 3), batch.classes[episodes.query])
-        return self.recipe.dense_weight * dense_loss + self.recipe.instance_weight * batch.query_loss(
-            torch.stack(scores)
-        )
+        instance_loss = batch.query_loss(torch.stack(scores))
+        return self.recipe.dense_weight * dense_loss + self.recipe.instance_weight * instance_loss
 
     def instance_logits(self, support: list[Tensor], labels: Tensor, queries: list[Tensor]) -> Tensor:
         """One pass over all branches, then the first branch alone against the prototypes that the queries joined."""
         head, ways = self.head, self.recipe.way
         confidence = head.vote(list(head.fit(support, labels, ways).values()), queries)
-        shares = torch.cat([F.one_hot(labels, ways), confidence])
-        prototypes = torch.tensordot((shares / shares.sum(0)).T, torch.cat([support[0], queries[0]]), dims=1)
+        shares = prototype_shares(membership(labels, ways), confidence)
+        prototypes = torch.tensordot(shares, torch.cat([support[0], queries[0]]), dims=1)
         return mct.branch_logits(queries[0], prototypes, head.scale(queries[0]), head.scale(prototypes))

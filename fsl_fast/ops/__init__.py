@@ -2,6 +2,7 @@
 
 Each has a short PyTorch reference, which defines it, and kernels that `backend` chooses among. Shapes use the same
 letters throughout: M rows of the bank, D features, E episodes, S support items, Q queries, P positions, C channels.
+The ops' examples use the `episodes` from that of `Episodes`.
 """
 
 from fsl_fast.ops import cpu, gpu, native  # noqa: F401 (the first two register their kernels)

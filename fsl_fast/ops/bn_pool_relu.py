@@ -26,9 +26,14 @@ def bn_pool_relu(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """leaky_relu(max_pool(batch_norm(z) + skip), slope) for `z [B,C,H,W]`, with the batch's own statistics.
+    """leaky_relu(max_pool(batch_norm(z) + skip), slope), with the batch's own statistics. Differentiable.
 
-    It updates the running ones in place, unless they are None. Differentiable in `z`, `gamma`, `beta` and `skip`.
+    Args:
+        z, skip: [B,C,H,W].
+        gamma, beta, running_mean, running_var: [C]. The running statistics are updated in place, if given.
+        pool: As in `conv3x3`.
+
+    >>> y = bn_pool_relu(torch.randn(8, 64, 32, 32), torch.ones(64), torch.zeros(64), pool="floor")
     """
     vectors = [vector for vector in (gamma, beta, running_mean, running_var) if vector is not None]
     if z.ndim != 4 or not z.dtype.is_floating_point or any(vector.shape != z.shape[1:2] for vector in vectors):
@@ -75,7 +80,7 @@ backward_operator = define(
 )
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:4], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -97,4 +102,4 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     return *gradients, None if inputs[3] is None else dskip, None, None, None
 
 
-torch.library.register_autograd(operator, _backward, setup_context=_keep)
+torch.library.register_autograd(operator, _backward, setup_context=_save)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.dispatch import define, use_kernel
-from fsl_fast.ops.maps import Pool, check_ending, ending, new_maps
+from fsl_fast.ops.maps import Pool, allocate_convolution_gradients, check_ending, ending, new_maps
 
 
 def conv3x3(
@@ -22,10 +22,16 @@ def conv3x3(
     slope: float = 1.0,
     pool: Pool = "none",
 ) -> Tensor:
-    """leaky_relu(max_pool(conv2d(x, weight, bias, padding=1) + skip), slope) for `x [B,C,H,W]` and `weight [K,C,3,3]`.
+    """leaky_relu(max_pool(conv2d(x, weight, bias, padding=1) + skip), slope); by default, the convolution alone.
 
-    With the defaults it is the convolution alone. The kernel reads channels-last tensors in place, and returns one.
-    Differentiable in all four tensors; where no gradient is wanted, the whole is one pass.
+    Differentiable in all four tensors. Where no gradient is wanted, the whole is one pass.
+
+    Args:
+        x, weight: [B,C,H,W] and [K,C,3,3]. The kernel reads channels-last tensors in place, and returns one.
+        bias, skip: [K] and [B,K,H,W].
+        pool: 2x2 max pooling, which drops a last odd row and column ("floor") or keeps them ("ceil").
+
+    >>> y = conv3x3(torch.randn(8, 3, 32, 32), torch.randn(64, 3, 3, 3), slope=0.1, pool="floor")
     """
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         half = torch.get_autocast_dtype(x.device.type)
@@ -56,15 +62,6 @@ def allocate(
     return new_maps(x, [x.shape[0], weight.shape[0], *x.shape[2:]], pool)
 
 
-def allocate_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, wants_x: bool, wants_weight: bool
-) -> tuple[Tensor, ...]:
-    """The gradients of x and weight. One that is not wanted has no rows."""
-    return tuple(
-        new_maps(t, [t.shape[0] * wanted, *t.shape[1:]]) for t, wanted in [(x, wants_x), (weight, wants_weight)]
-    )
-
-
 operator = define("conv3x3", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", allocate)
 fused_operator = define(
     "conv3x3_fused", "(Tensor x, Tensor weight, Tensor? bias, Tensor? skip, float slope, str pool) -> Tensor", allocate
@@ -72,11 +69,11 @@ fused_operator = define(
 backward_operator = define(
     "conv3x3_backward",
     "(Tensor grad, Tensor x, Tensor weight, bool wants_x, bool wants_weight) -> (Tensor, Tensor)",
-    allocate_gradients,
+    allocate_convolution_gradients,
 )
 
 
-def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
@@ -93,4 +90,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx if wants_x else None, dweight if wants_weight else None, grad.sum((0, 2, 3)) if any(wants_bias) else None
 
 
-torch.library.register_autograd(operator, _backward, setup_context=_keep)
+torch.library.register_autograd(operator, _backward, setup_context=_save)

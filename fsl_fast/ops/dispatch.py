@@ -172,18 +172,18 @@ def use_kernel(
     return False
 
 
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     """Run and not traced, since the tracer of torch 2.11 and older takes every torch.compile for an export."""
     return torch.compiler.is_exporting()
 
 
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _needs_plain_pytorch() -> bool:
     """Exporters, torch.func and forward-mode differentiation cannot see through a kernel."""
     return (
-        _is_exporting()
+        is_exporting()
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
-from fsl_fast.ops.dispatch import define, reference_gradients, use_kernel
+from fsl_fast.ops.dispatch import define, is_exporting, reference_gradients, use_kernel
 from fsl_fast.ops.episodes import (
     CHUNK_NUMBERS,
+    EPISODES,
     Episodes,
     allocate_bank_gradient,
     allocate_scores,
@@ -24,10 +25,14 @@ from fsl_fast.ops.episodes import (
 
 
 def dn4_logits(descriptors: Tensor, episodes: Episodes, k: int = 3) -> Tensor:
-    """Scores [E,Q,ways] over `descriptors [M,P,C]`, which are P vectors an image and need not be normalised.
+    """Scores [E,Q,ways]: over a query's descriptors, the sum of each one's `k` largest cosines with those of a class.
 
-    A score sums, over the query's P descriptors, the k largest cosines with the descriptors of the class's support.
     Differentiable in `descriptors`; among tied neighbours, any one may get the gradient.
+
+    Args:
+        descriptors: [M,P,C], which are P vectors for each row that `episodes` name. They need not be normalised.
+
+    >>> logits = dn4_logits(torch.randn(100, 25, 64), episodes, k=3)
     """
     episodes = episodes.over(descriptors, "descriptors", "M,P,C")
     available = episodes.fewest_shots * descriptors.shape[1]
@@ -41,13 +46,13 @@ def dn4_logits(descriptors: Tensor, episodes: Episodes, k: int = 3) -> Tensor:
     if differentiated:
         kept = episodes.query.numel() * descriptors.shape[1] * episodes.ways * k
         limits.require_at_most(limits.SCORES, kept, "neighbours to keep for the gradient")
-    arguments = descriptors, episodes.support, episodes.labels, episodes.query, episodes.ways, k
+    arguments = descriptors, *episodes.arguments, k
     if use_kernel("dn4_logits", descriptors, episodes=episodes, k=k):
         return operator(*arguments, differentiated)[0]
     return reference(*arguments)
 
 
-def dn4_scores(query: Tensor, support: Tensor, labels: Tensor, ways: int, k: int = 3) -> Tensor:
+def _scores(query: Tensor, support: Tensor, labels: Tensor, ways: int, k: int = 3) -> Tensor:
     """[...,Q,ways] from `query [...,Q,P,C]`, `support [...,S,P,C]` and `labels [...,S]`."""
     cosines = F.normalize(query, dim=-1).flatten(-3, -2) @ F.normalize(support, dim=-1).flatten(-3, -2).mT
     # A class's k nearest are among the k nearest of each of its images, so classes of any size take one shape.
@@ -62,8 +67,8 @@ def reference(descriptors: Tensor, support: Tensor, labels: Tensor, query: Tenso
 
     def score(part: slice) -> Tensor:
         known = gather(descriptors, support[part])
-        blocks = [query] if torch.compiler.is_exporting() else query[part].split(1 + CHUNK_NUMBERS // per_query, 1)
-        return torch.cat([dn4_scores(gather(descriptors, rows), known, labels[part], ways, k) for rows in blocks], 1)
+        blocks = [query] if is_exporting() else query[part].split(1 + CHUNK_NUMBERS // per_query, 1)
+        return torch.cat([_scores(gather(descriptors, rows), known, labels[part], ways, k) for rows in blocks], 1)
 
     return in_chunks(score, support, query, positions * channels + per_query)
 
@@ -80,10 +85,7 @@ def allocate(
 
 
 operator = define(
-    "dn4_logits",
-    "(Tensor descriptors, Tensor support, Tensor labels, Tensor query, int ways, int k, bool keep_neighbours)"
-    " -> (Tensor, Tensor)",
-    allocate,
+    "dn4_logits", f"(Tensor descriptors, {EPISODES}, int k, bool keep_neighbours) -> (Tensor, Tensor)", allocate
 )
 backward_operator = define(
     "dn4_logits_backward",

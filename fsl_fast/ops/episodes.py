@@ -12,52 +12,34 @@ from torch import Tensor
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.transfers import to_device
 from fsl_fast.ops import limits
+from fsl_fast.ops.dispatch import is_exporting
 
 # A reference gathers about this many numbers at a time, so that its memory does not grow with the episodes.
 CHUNK_NUMBERS = 1 << 23
+# `Episodes.arguments`, as an operator declares them.
+EPISODES = "Tensor support, Tensor labels, Tensor query, int ways"
 
 
 class Episodes:
     """E episodes over one bank. It holds no query labels, so no head can see them.
 
-    `support [E,S]` and `query [E,Q]` are int64 rows of the bank; a row may repeat, and may be in both.
-    `labels [E,S]` lie in `0..ways-1`, in any order, with at least one item in every class.
-    `seeds [E]` drive each episode's randomness; without them every episode has seed 0.
-
     The constructor reads the tensors once, and keeps `largest_row` and `fewest_shots` as plain integers, so that no
     op has to wait for a GPU. A slice keeps the two bounds of the whole.
+
+    Args:
+        support, query: [E,S] and [E,Q], int64 rows of the bank. A row may repeat, and may be in both.
+        labels: [E,S] in `0..ways-1`, in any order, with at least one item in every class.
+        seeds: [E], which drive each episode's randomness. Without them every episode has seed 0.
+
+    >>> episodes = Episodes(torch.tensor([[0, 1]]), torch.tensor([[0, 1]]), torch.tensor([[2, 3, 4]]), ways=2)
     """
 
     def __init__(self, support: Tensor, labels: Tensor, query: Tensor, ways: int, seeds: Tensor | None = None) -> None:
-        for name, tensor, ndim in ("support", support, 2), ("labels", labels, 2), ("query", query, 2):
-            _check_indices(name, tensor, ndim, support)
-        if seeds is not None:
-            _check_indices("seeds", seeds, 1, support)
-        if labels.shape != support.shape:
-            raise InputError(f"labels must have the shape of support, {list(support.shape)}, not {list(labels.shape)}.")
-        if not isinstance(ways, int) or ways < 1:
-            raise InputError(f"ways must be a positive integer, not {ways!r}.")
-        if ways > support.shape[1]:
-            raise InputError(f"{ways} ways need a support item each, and there are {support.shape[1]}.")
-        indices = max(1, len(support)) * (support.shape[1] + query.shape[1])
-        limits.require_at_most(limits.INDICES, indices, "indices in the episodes")
-
-        rows = torch.cat([support, query], 1)
-        if (rows < 0).any():
-            raise InputError(f"Rows of the bank cannot be negative, but one is {int(rows.min())}.")
-        if len(strays := labels[(labels < 0) | (labels >= ways)]):
-            raise InputError(f"labels must lie in 0..{ways - 1}, but one is {int(strays[0])}.")
-        shots = labels.new_zeros(len(labels), ways).scatter_add_(1, labels, torch.ones_like(labels))
-        if empty := (shots == 0).nonzero()[:1].tolist():
-            raise InputError(f"Episode {empty[0][0]} has no support item of class {empty[0][1]}.")
-
-        self.support = support.contiguous()
-        self.labels = labels.contiguous()
-        self.query = query.contiguous()
-        self.ways = ways
-        self.seeds = None if seeds is None else seeds.contiguous()
-        self.largest_row = int(rows.max()) if len(rows) else -1
-        self.fewest_shots = int(shots.min()) if len(rows) else support.shape[1]
+        # An exporter's tensors hold no values to check, so the bounds are then those that any episodes meet.
+        bounds = (-1, 1) if is_exporting() else _check(support, labels, query, ways, seeds)
+        self.largest_row, self.fewest_shots = bounds
+        self.support, self.labels, self.query = support.contiguous(), labels.contiguous(), query.contiguous()
+        self.ways, self.seeds = ways, None if seeds is None else seeds.contiguous()
 
     def __len__(self) -> int:
         return self.support.shape[0]
@@ -69,6 +51,11 @@ class Episodes:
 
     def __repr__(self) -> str:
         return f"Episodes({len(self)} x {self.ways}-way, {self.support.shape[1]} support, {self.query.shape[1]} query)"
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor, Tensor, int]:
+        """The episodes as operators and references take them."""
+        return self.support, self.labels, self.query, self.ways
 
     def to(self, device: torch.device | str) -> Episodes:
         if self.support.device == torch.device(device):
@@ -85,11 +72,53 @@ class Episodes:
         limits.require_at_most(limits.SCORES, self.query.numel() * self.ways, "scores in one call")
         return self.to(bank.device)
 
+    def with_rows(self, support: Tensor, query: Tensor, bank_rows: int) -> Episodes:
+        """The same labels on other rows, which must lie below `bank_rows`. The constructor would wait for a GPU."""
+        other = copy.copy(self)
+        other.support, other.query, other.largest_row = support.contiguous(), query.contiguous(), bank_rows - 1
+        return other
+
+    def compact(self, bank: Tensor) -> tuple[Tensor, Episodes]:
+        """Distinct rows of the bank, among them all that are in use, and these episodes as places among those.
+
+        The host must wait to learn how many are in use. So a GPU takes them all, if all could be in use.
+        """
+        if not bank.is_cpu and len(bank) <= self.support.numel() + self.query.numel():
+            return torch.arange(len(bank), device=bank.device), self
+        rows, support, query = rows_in_use(self.support, self.query)
+        return rows, self.with_rows(support, query, len(rows))
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> Episodes:
         other = copy.copy(self)
         other.support, other.labels, other.query = change(self.support), change(self.labels), change(self.query)
         other.seeds = None if self.seeds is None else change(self.seeds)
         return other
+
+
+def _check(support: Tensor, labels: Tensor, query: Tensor, ways: int, seeds: Tensor | None) -> tuple[int, int]:
+    """Returns the largest row, and the size of the smallest class."""
+    for name, tensor in ("support", support), ("labels", labels), ("query", query):
+        _check_indices(name, tensor, 2, support)
+    if seeds is not None:
+        _check_indices("seeds", seeds, 1, support)
+    if labels.shape != support.shape:
+        raise InputError(f"labels must have the shape of support, {list(support.shape)}, not {list(labels.shape)}.")
+    if not isinstance(ways, int) or ways < 1:
+        raise InputError(f"ways must be a positive integer, not {ways!r}.")
+    if ways > support.shape[1]:
+        raise InputError(f"{ways} ways need a support item each, and there are {support.shape[1]}.")
+    indices = max(1, len(support)) * (support.shape[1] + query.shape[1])
+    limits.require_at_most(limits.INDICES, indices, "indices in the episodes")
+
+    rows = torch.cat([support, query], 1)
+    if (rows < 0).any():
+        raise InputError(f"Rows of the bank cannot be negative, but one is {int(rows.min())}.")
+    if len(strays := labels[(labels < 0) | (labels >= ways)]):
+        raise InputError(f"labels must lie in 0..{ways - 1}, but one is {int(strays[0])}.")
+    shots = labels.new_zeros(len(labels), ways).scatter_add_(1, labels, torch.ones_like(labels))
+    if empty := (shots == 0).nonzero()[:1].tolist():
+        raise InputError(f"Episode {empty[0][0]} has no support item of class {empty[0][1]}.")
+    return (int(rows.max()), int(shots.min())) if len(rows) else (-1, support.shape[1])
 
 
 def _check_indices(name: str, tensor: Tensor, ndim: int, support: Tensor) -> None:
@@ -122,6 +151,12 @@ def rows_in_use(support: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Tensor]
 def membership(labels: Tensor, ways: int) -> Tensor:
     """[..., ways, S]: whether each support item belongs to each class."""
     return labels.unsqueeze(-2) == torch.arange(ways, device=labels.device).unsqueeze(-1)
+
+
+def class_means(support: Tensor, labels: Tensor, ways: int) -> Tensor:
+    """[...,ways,D] from `support [...,S,D]` and `labels [...,S]`."""
+    members = membership(labels, ways).to(support.dtype)
+    return members @ support / members.sum(-1, keepdim=True)
 
 
 def in_chunks(score: Callable[[slice], Tensor], support: Tensor, query: Tensor, numbers_per_row: int) -> Tensor:

@@ -10,16 +10,20 @@ from torch import Tensor
 
 from fsl_fast.common.errors import InputError
 from fsl_fast.ops.dispatch import as_dtype, define, reference_gradients, use_kernel
-from fsl_fast.ops.maps import new_maps
+from fsl_fast.ops.maps import allocate_convolution_gradients, new_maps
 
 # The kernel's offsets have 32 bits, and reach a little past a tensor's end.
 MOST_NUMBERS = 2**30
 
 
 def grouped_conv(x: Tensor, weight: Tensor, groups: int) -> Tensor:
-    """conv2d(x, weight, padding="same", groups=groups) for `x [B,groups*C,H,W]` and `weight [groups*K,C,s,s]`, s odd.
+    """conv2d(x, weight, padding="same", groups=groups), in x's dtype. Differentiable.
 
-    It works in x's dtype. Like cuDNN, it multiplies float32 in TF32 unless torch is told not to. Differentiable.
+    Args:
+        x: [B,groups*C,H,W]. Like cuDNN, it multiplies float32 in TF32 unless torch is told not to.
+        weight: [groups*K,C,s,s], with s odd.
+
+    >>> y = grouped_conv(torch.randn(4, 2 * 8, 21, 21), torch.randn(2 * 16, 8, 3, 3), groups=2)
     """
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -43,20 +47,15 @@ def allocate(x: Tensor, weight: Tensor, groups: int) -> Tensor:
     return new_maps(x, [x.shape[0], weight.shape[0], *x.shape[2:]])
 
 
-def allocate_gradients(grad: Tensor, x: Tensor, weight: Tensor, groups: int, *wanted: bool) -> tuple[Tensor, ...]:
-    """The gradients of x and weight. One that is not wanted has no rows."""
-    return tuple(new_maps(t, [t.shape[0] * wants, *t.shape[1:]]) for t, wants in zip((x, weight), wanted, strict=True))
-
-
 operator = define("grouped_conv", "(Tensor x, Tensor weight, int groups) -> Tensor", allocate)
 backward_operator = define(
     "grouped_conv_backward",
     "(Tensor grad, Tensor x, Tensor weight, int groups, bool wants_x, bool wants_weight) -> (Tensor, Tensor)",
-    allocate_gradients,
+    allocate_convolution_gradients,
 )
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, ctx.groups = inputs
     ctx.save_for_backward(*tensors)
 
@@ -69,4 +68,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx if wants_x else None, dweight if wants_weight else None, None
 
 
-torch.library.register_autograd(operator, _backward, setup_context=_keep)
+torch.library.register_autograd(operator, _backward, setup_context=_save)

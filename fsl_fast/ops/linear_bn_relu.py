@@ -25,10 +25,13 @@ def linear_bn_relu(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """relu(batch_norm(linear(x))) for `x [N,D_in]` and `weight [D_out,D_in]`, as torch.nn.functional defines them.
+    """relu(batch_norm(linear(x))), as torch.nn.functional defines them. Differentiable.
 
-    Training uses the batch's statistics, and updates the running ones in place unless they are None.
-    Differentiable in `x`, `weight`, `bias`, `gamma` and `beta`.
+    Args:
+        x, weight: [N,D_in] and [D_out,D_in]. The other tensors are [D_out].
+        training: Use the batch's statistics, and update the running ones in place unless they are None.
+
+    >>> y = linear_bn_relu(torch.randn(32, 8), torch.eye(8), None, torch.ones(8), torch.zeros(8), None, None, True)
     """
     device_type = x.device.type
     if torch.is_autocast_enabled(device_type) and x.dtype != torch.float64:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast.ops.dispatch import define, use_kernel
-from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
+from fsl_fast.ops.episodes import EPISODES, Episodes, allocate_scores, membership
 from fsl_fast.ops.linear_head import (
     check_positive,
     fit_and_score,
@@ -34,16 +34,18 @@ NOT_CONVERGED = "Logistic regression did not converge. Normalise the features, o
 def logistic_logits(features: Tensor, episodes: Episodes, c: float = 1.0) -> Tensor:
     """Logits [E,Q,ways] of the W and b that minimise |W|^2 / 2 + c * (summed cross-entropy) on each support.
 
-    Features are used as given, and each query's logits sum to zero. Equal to scikit-learn's `LogisticRegression(C=c)`,
-    except with two classes, where scikit-learn fits one weight vector and needs `C=2*c` for the same probabilities.
-    It has no gradient.
+    Each query's logits sum to zero. It has no gradient. It raises if a solve does not converge, and waits for a GPU to
+    learn that. In a captured graph, in compiled code, or where `features` require a gradient, such an episode is NaN.
 
-    It raises if a solve does not converge. To learn that from a GPU's kernel, it waits for it. In a captured graph, in
-    compiled code, or in a training step (where `features` require a gradient), it gives NaN for that episode instead.
+    Args:
+        features: [M,D], the bank whose rows `episodes` name. They are used as given.
+        c: scikit-learn's `C`. With two classes it fits one weight vector, and needs `C=2*c` for equal probabilities.
+
+    >>> logits = logistic_logits(F.normalize(torch.randn(100, 64)), episodes, c=1.0)
     """
     check_positive("c", c)
     episodes = solvable(episodes, features)
-    arguments = features.detach(), episodes.support, episodes.labels, episodes.query, episodes.ways, c
+    arguments = features.detach(), *episodes.arguments, c
     if not use_kernel("logistic_logits", features, episodes=episodes):
         return reference(*arguments)
     logits = operator(*arguments)
@@ -149,8 +151,4 @@ def reference(features: Tensor, support: Tensor, labels: Tensor, query: Tensor, 
     )
 
 
-operator = define(
-    "logistic_logits",
-    "(Tensor features, Tensor support, Tensor labels, Tensor query, int ways, float c) -> Tensor",
-    allocate_scores,
-)
+operator = define("logistic_logits", f"(Tensor features, {EPISODES}, float c) -> Tensor", allocate_scores)

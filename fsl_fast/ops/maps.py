@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -46,3 +46,10 @@ def new_maps(like: Tensor, shape: Sequence[int], pool: str = "none") -> Tensor:
     """Unfilled and channels-last, with the sides that pooling leaves."""
     sides = [side if pool == "none" else (side + (pool == "ceil")) // 2 for side in shape[2:]]
     return torch.empty([*shape[:2], *sides], dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
+def allocate_convolution_gradients(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """The gradients of x and weight. The last two options say whether each is wanted; if not, it has no rows."""
+    wants_x, wants_weight = options[-2:]
+    dx = new_maps(x, [x.shape[0] if wants_x else 0, *x.shape[1:]])
+    return dx, new_maps(weight, [weight.shape[0] if wants_weight else 0, *weight.shape[1:]])

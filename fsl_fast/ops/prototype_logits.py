@@ -9,40 +9,44 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast.common.errors import unknown
-from fsl_fast.ops.dispatch import define, reference_gradients, use_kernel
-from fsl_fast.ops.episodes import Episodes, allocate_bank_gradient, allocate_scores, gather, in_chunks, membership
+from fsl_fast.ops.dispatch import define, is_exporting, reference_gradients, use_kernel
+from fsl_fast.ops.episodes import (
+    EPISODES,
+    Episodes,
+    allocate_bank_gradient,
+    allocate_scores,
+    class_means,
+    gather,
+    in_chunks,
+)
 
 METRICS = ("euclidean", "cosine")
+DIFFERENCES_AT_ONCE = 1 << 19
 
 
 def prototype_logits(features: Tensor, episodes: Episodes, metric: str = "euclidean") -> Tensor:
-    """Scores [E,Q,ways] of each query z against each class's mean P, over `features [M,D]`.
+    """Scores [E,Q,ways] of each query z against each class's mean P. Differentiable in `features`.
 
-    "euclidean" gives -|z - P|^2 and "cosine" gives <unit(z), unit(P)>. Differentiable in `features`.
+    Args:
+        features: [M,D], the bank whose rows `episodes` name.
+        metric: "euclidean" gives -|z - P|^2, and "cosine" gives <unit(z), unit(P)>.
+
+    >>> logits = prototype_logits(torch.randn(100, 64), episodes, "cosine")
     """
     if metric not in METRICS:
         raise unknown("metric", metric, METRICS)
     episodes = episodes.over(features)
     run = operator if use_kernel("prototype_logits", features, episodes=episodes, metric=metric) else reference
-    return run(features, episodes.support, episodes.labels, episodes.query, episodes.ways, metric == "cosine")
-
-
-def class_means(support: Tensor, labels: Tensor, ways: int) -> Tensor:
-    """[...,ways,D] from `support [...,S,D]` and `labels [...,S]`."""
-    members = membership(labels, ways).to(support.dtype)
-    return members @ support / members.sum(-1, keepdim=True)
-
-
-def negative_squared_distances(query: Tensor, centres: Tensor) -> Tensor:
-    """[...,Q,ways], by differences: the expanded square cancels far from the origin."""
-    return -torch.stack([(query - centre).square().sum(-1) for centre in centres.split(1, -2)], -1)
+    return run(features, *episodes.arguments, metric == "cosine")
 
 
 def prototype_scores(query: Tensor, centres: Tensor, cosine: bool = False) -> Tensor:
     """[...,Q,ways] from `query [...,Q,D]` and `centres [...,ways,D]`."""
     if cosine:
         return F.normalize(query, dim=-1) @ F.normalize(centres, dim=-1).mT
-    return negative_squared_distances(query, centres)
+    # By differences, since the expanded square cancels far from the origin. Blocks of classes bound their memory.
+    blocks = [centres] if is_exporting() else centres.split(1 + DIFFERENCES_AT_ONCE // max(1, query.numel()), -2)
+    return -torch.cat([(query.unsqueeze(-2) - block.unsqueeze(-3)).square().sum(-1) for block in blocks], -1)
 
 
 def reference(features: Tensor, support: Tensor, labels: Tensor, query: Tensor, ways: int, cosine: bool) -> Tensor:
@@ -53,14 +57,10 @@ def reference(features: Tensor, support: Tensor, labels: Tensor, query: Tensor, 
     return in_chunks(score, support, query, features.shape[1])
 
 
-operator = define(
-    "prototype_logits",
-    "(Tensor features, Tensor support, Tensor labels, Tensor query, int ways, bool cosine) -> Tensor",
-    allocate_scores,
-)
+operator = define("prototype_logits", f"(Tensor features, {EPISODES}, bool cosine) -> Tensor", allocate_scores)
 backward_operator = define(
     "prototype_logits_backward",
-    "(Tensor grad, Tensor features, Tensor support, Tensor labels, Tensor query, int ways, bool cosine) -> Tensor",
+    f"(Tensor grad, Tensor features, {EPISODES}, bool cosine) -> Tensor",
     allocate_bank_gradient,
 )
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fsl_fast.ops.dispatch import define, use_kernel
-from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
+from fsl_fast.ops.episodes import EPISODES, Episodes, allocate_scores, membership
 from fsl_fast.ops.linear_head import (
     check_positive,
     fit_and_score,
@@ -20,12 +20,16 @@ from fsl_fast.ops.linear_head import (
 def ridge_logits(features: Tensor, episodes: Episodes, penalty: float = 1.0) -> Tensor:
     """Scores [E,Q,ways] of the W and b that minimise |X W^T + b - onehot(labels)|^2 + penalty |W|^2 on each support.
 
-    Equal to scikit-learn's `Ridge(alpha=penalty)`. It has no gradient; `fit_ridge` has one.
+    Args:
+        features: [M,D], the bank whose rows `episodes` name. They get no gradient; through `fit_ridge` they do.
+        penalty: The `alpha` of scikit-learn's `Ridge`.
+
+    >>> scores = ridge_logits(torch.randn(100, 64), episodes, penalty=0.1)
     """
     check_positive("penalty", penalty)
     episodes = solvable(episodes, features)
     run = operator if use_kernel("ridge_logits", features, episodes=episodes) else reference
-    return run(features.detach(), episodes.support, episodes.labels, episodes.query, episodes.ways, penalty)
+    return run(features.detach(), *episodes.arguments, penalty)
 
 
 def fit_ridge(support: Tensor, labels: Tensor, ways: int, penalty: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -52,8 +56,4 @@ def reference(features: Tensor, support: Tensor, labels: Tensor, query: Tensor, 
     )
 
 
-operator = define(
-    "ridge_logits",
-    "(Tensor features, Tensor support, Tensor labels, Tensor query, int ways, float penalty) -> Tensor",
-    allocate_scores,
-)
+operator = define("ridge_logits", f"(Tensor features, {EPISODES}, float penalty) -> Tensor", allocate_scores)

@@ -12,7 +12,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
 from fsl_fast.ops.dispatch import define, use_kernel
 from fsl_fast.ops.draws import draw_order, draw_start
-from fsl_fast.ops.episodes import Episodes, allocate_scores, membership
+from fsl_fast.ops.episodes import EPISODES, Episodes, allocate_scores, membership
 from fsl_fast.ops.linear_head import fit_and_score, in_solver_dtype, like_scores, solvable, without_autocast
 
 
@@ -32,12 +32,14 @@ def sgd_logits(
 ) -> Tensor:
     """Logits [E,Q,ways] of a new head fitted to each support by torch.optim.SGD's rule on the mean cross-entropy.
 
-    The head is W x + b, or with `cosine`, cosine_scale(ways) * g_c * <unit(v_c), x / (|x| + 1e-5)>, where g_c starts
-    at |v_c|. Each epoch cuts a new permutation of the support into minibatches, and keeps the short last one.
+    Args:
+        features: [M,D], the bank whose rows `episodes` name. They get no gradient; through `fit_sgd` they do.
+        cosine: In place of W x + b, cosine_scale(ways) * g_c * <unit(v_c), x / (|x| + 1e-5)>. g_c starts at |v_c|.
+        epochs, batch: Each epoch cuts a new permutation of the support into minibatches, and keeps the short last one.
+        start: [E,ways,D+1], each class's weights and then its bias (unused with `cosine`). By default, from the seeds.
+        order: [E,epochs,S], places in the support. By default, from the seeds.
 
-    An episode's seed draws its start and its order, unless they are given: `start [E,ways,D+1]` holds each class's
-    weights and then its bias (unused with `cosine`), and `order [E,epochs,S]` holds places in the support.
-    It has no gradient; `fit_sgd` has one.
+    >>> logits = sgd_logits(torch.randn(100, 64), episodes, cosine=True, epochs=20)
     """
     episodes = solvable(episodes, features)
     _check(episodes.labels, episodes.ways, features.shape[1], epochs, batch, start, order)
@@ -45,10 +47,9 @@ def sgd_logits(
     options = {"cosine": cosine, "epochs": epochs, "batch": batch, "has_momentum": momentum != 0}
     options |= {"has_start": start is not None, "has_order": order is not None}
     run = operator if use_kernel("sgd_logits", features, episodes=episodes, **options) else reference
-    indices = episodes.support, episodes.labels, episodes.query
     schedule = epochs, batch, lr, momentum, dampening, weight_decay
     start = None if start is None else start.detach()
-    return run(features.detach(), *indices, episodes.ways, seeds, start, order, cosine, *schedule)
+    return run(features.detach(), *episodes.arguments, seeds, start, order, cosine, *schedule)
 
 
 def _check(
@@ -154,16 +155,15 @@ def reference(
     *schedule: Any,
 ) -> Tensor:
     def fit(x: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        given = [None if tensor is None else tensor[part] for tensor in (start, order)]
-        return fit_sgd(x, labels[part], ways, seeds[part], cosine, *schedule, start=given[0], order=given[1])
+        starts, orders = (None if tensor is None else tensor[part] for tensor in (start, order))
+        return fit_sgd(x, labels[part], ways, seeds[part], cosine, *schedule, start=starts, order=orders)
 
     return fit_and_score(fit, features, support, query, cosine_input if cosine else lambda x: x)
 
 
 operator = define(
     "sgd_logits",
-    "(Tensor features, Tensor support, Tensor labels, Tensor query, int ways, Tensor seeds, Tensor? start,"
-    " Tensor? order, bool cosine, int epochs, int batch, float lr, float momentum, float dampening,"
-    " float weight_decay) -> Tensor",
+    f"(Tensor features, {EPISODES}, Tensor seeds, Tensor? start, Tensor? order, bool cosine, int epochs, int batch,"
+    " float lr, float momentum, float dampening, float weight_decay) -> Tensor",
     allocate_scores,
 )

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fsl_fast.common.errors import InputError
 from fsl_fast.ops import limits
-from fsl_fast.ops.dispatch import define, reference_gradients, use_kernel
-from fsl_fast.ops.episodes import Episodes, allocate_scores, in_chunks, membership, score_dtype
-from fsl_fast.ops.prototype_logits import negative_squared_distances
+from fsl_fast.ops.dispatch import define, is_exporting, reference_gradients, use_kernel
+from fsl_fast.ops.episodes import EPISODES, Episodes, allocate_scores, in_chunks, membership, score_dtype
+from fsl_fast.ops.prototype_logits import prototype_scores
 
 
 def transduce(
@@ -24,15 +24,19 @@ def transduce(
     episodes: Episodes,
     passes: int = 11,
 ) -> Tensor:
-    """Probabilities [E,Q,ways] after `passes` rounds in which the queries refine the prototypes.
+    """Probabilities q [E,Q,ways] after the queries have refined the prototypes. The gradient is the reference's.
 
-    Each branch is a bank `[M,D_b]` with its `hidden [M,H]`, from which a row's length scale is
-    s = softplus(<weight, relu(hidden)> + bias). The belief q starts at 0, so one pass is inductive. In a pass,
+    In each pass,
 
         P_c    = (sum of class c's support + sum_j q[j,c] x_j) / (shots_c + sum_j q[j,c]), and hidden likewise
         q[j,:] = mean over branches of softmax_c(-|unit(x_j)/s_j - unit(P_c)/s_c|^2)
 
-    Differentiable in every tensor; the gradient is the reference's.
+    Args:
+        branches, hidden: For each branch, the banks [M,D_b] and [M,H] whose rows `episodes` name.
+        weight, bias: [H] and one number. A row's length scale is s = softplus(<weight, relu(hidden)> + bias).
+        passes: q starts at 0, so one pass is inductive.
+
+    >>> q = transduce([torch.randn(100, 64)], [torch.randn(100, 16)], torch.randn(16), torch.zeros(()), episodes)
     """
     if not branches or len(branches) != len(hidden):
         raise InputError(f"transduce needs a hidden bank for each branch, not {len(hidden)} for {len(branches)}.")
@@ -50,8 +54,18 @@ def transduce(
     if any(tensor.device != weight.device for tensor in tensors):
         raise InputError("branches, hidden, weight and bias must be on one device.")
     run = operator if use_kernel("transduce", *tensors, episodes=episodes, passes=passes) else reference
-    indices = episodes.support, episodes.labels, episodes.query
-    return run(list(branches), list(hidden), weight, bias.reshape(()), *indices, episodes.ways, passes)
+    return run(list(branches), list(hidden), weight, bias.reshape(()), *episodes.arguments, passes)
+
+
+def prototype_shares(members: Tensor, belief: Tensor) -> Tensor:
+    """[...,ways,S+Q]: each image's weight in each prototype, from `members [...,ways,S]` and `belief [...,Q,ways]`."""
+    shares = torch.cat([members, belief.mT], -1)
+    return shares / shares.sum(-1, keepdim=True)
+
+
+def distance_logits(query: Tensor, centres: Tensor) -> Tensor:
+    """[...,Q,ways]: -|z - P|^2 by one product, less the query's own term, which no softmax sees."""
+    return 2 * query @ centres.mT - centres.square().sum(-1).unsqueeze(-2)
 
 
 def reference(
@@ -66,6 +80,8 @@ def reference(
     passes: int,
 ) -> Tensor:
     dtype = score_dtype(branches[0])
+    # An exported graph would hold the differences to all the classes at once, and branches are wide.
+    logits = distance_logits if is_exporting() else prototype_scores
 
     def embed(x: Tensor, h: Tensor) -> Tensor:
         return F.normalize(x, dim=-1) / F.softplus(h.relu() @ weight.to(dtype) + bias.to(dtype)).unsqueeze(-1)
@@ -77,10 +93,9 @@ def reference(
         members = membership(labels[part], ways).to(dtype)
         belief = members.new_zeros(*query[part].shape, ways)
         for _ in range(passes):
-            shares = torch.cat([members, belief.mT], -1)
-            shares = shares / shares.sum(-1, keepdim=True)
+            shares = prototype_shares(members, belief)
             centres = [embed(shares @ x, shares @ h) for x, h in banks]
-            votes = [negative_squared_distances(z, p).softmax(-1) for z, p in zip(queries, centres, strict=True)]
+            votes = [logits(z, p).softmax(-1) for z, p in zip(queries, centres, strict=True)]
             belief = torch.stack(votes).mean(0)
         return belief
 
@@ -93,8 +108,7 @@ def allocate(branches: list[Tensor], hidden: list[Tensor], weight: Tensor, bias:
 
 operator = define(
     "transduce",
-    "(Tensor[] branches, Tensor[] hidden, Tensor weight, Tensor bias,"
-    " Tensor support, Tensor labels, Tensor query, int ways, int passes) -> Tensor",
+    f"(Tensor[] branches, Tensor[] hidden, Tensor weight, Tensor bias, {EPISODES}, int passes) -> Tensor",
     allocate,
 )
 

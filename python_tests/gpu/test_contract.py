@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from fsl_fast import ops
 from python_tests.ops import test_contract as contract
-from python_tests.ops import test_projection as projection
+from python_tests.ops import test_linear_bn_relu as linear_bn_relu
 from python_tests.ops.calls import CALLS, layer, train_layer
 from python_tests.ops.cases import ROWS, make_episodes, relative_error, with_gradients
 from python_tests.ops.test_torch_integration import test_opcheck as opcheck
@@ -122,24 +122,24 @@ def test_opcheck(name):
 @narrow_and_wide
 @pytest.mark.parametrize("bias", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_the_layer_trains_like_the_modules(width, bias):
-    projection.test_trains_like_the_modules(width, bias)
+    linear_bn_relu.test_trains_like_the_modules(width, bias)
 
 
 @narrow_and_wide
 @pytest.mark.parametrize("place", range(2))
 def test_the_layer_gives_one_gradient_alone_and_passes_nan_on(width, place):
-    projection.test_one_gradient_alone(width, place)
-    projection.test_nan_in_gives_nan_out(width, place)
+    linear_bn_relu.test_one_gradient_alone(width, place)
+    linear_bn_relu.test_nan_in_gives_nan_out(width, place)
 
 
 @narrow_and_wide
 def test_the_layer_loses_nothing_to_an_offset(width):
-    projection.test_the_kernel_loses_nothing_to_an_offset(width)
+    linear_bn_relu.test_the_kernel_loses_nothing_to_an_offset(width)
 
 
 def test_the_smallest_layers():
-    projection.test_two_rows_and_one_column()
-    projection.test_no_rows_leave_the_statistics_alone()
+    linear_bn_relu.test_two_rows_and_one_column()
+    linear_bn_relu.test_no_rows_leave_the_statistics_alone()
 
 
 @narrow_and_wide

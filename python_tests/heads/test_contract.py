@@ -1,10 +1,12 @@
 """What every head in the registry must do."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
+import fsl_fast
 from fsl_fast import Episodes, heads, ops
 from python_tests import oracles
 from python_tests.heads.alone import ALONE
@@ -89,3 +91,38 @@ def test_fit_and_score_alone_make_a_head():
     expected = episodes.seeds[:, None, None] + ops.prototype_logits(bank[0], episodes)
     assert_close(NearestMean().over_views([bank], episodes), expected.log_softmax(-1))
     assert_close(NearestMean()(bank, episodes), expected)
+
+
+def test_fit_and_score_alone_serve_eval_views_fit_and_export(small_run, stripes, tmp_path):
+    class NearestMean(heads.Head):
+        def fit(self, support, labels, ways, seed=0):
+            return {"means": oracles.class_means(support[0], labels)}
+
+        def score(self, fitted, queries):
+            return -(queries[0][:, None] - fitted["means"]).square().sum(-1)
+
+    with mock.patch.dict(heads.HEADS, own=NearestMean):
+        for views in "none", "S,SH":
+            sizes = {"way": 3, "shot": 2, "query": 3, "episodes": 4, "views": views, "device": "cpu"}
+            own, built_in = fsl_fast.evaluate(small_run, stripes / "test", head=["own", "prototype"], **sizes)
+            assert own["per_episode"] == built_in["per_episode"]
+        file, graph = tmp_path / "own.safetensors", tmp_path / "own.onnx"
+        fsl_fast.fit(stripes / "test", file, model=small_run, head="own", device="cpu")
+        fsl_fast.export(file, graph)
+        exported, fitted = (fsl_fast.predict(source, stripes / "val") for source in (graph, file))
+    assert_close(exported.probabilities, fitted.probabilities)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "digest"),
+    [
+        ("mix-ridge", {}, "200ed136a315dbb7"),
+        ("tpn", {}, "c3795f288ab19571"),
+        ("ldp", {}, "0d0727894f4b02fe"),
+        ("ldp", {"rounds": 7}, "9512734ffeb60ec5"),
+        ("ldp", {"rounds": 7, "one_shot": "rows"}, "853e534f2dacea4e"),
+    ],
+)
+def test_a_head_keeps_the_digest_that_stored_results_know_it_by(name, options, digest):
+    """`tpn` and `ldp` leave newer options out of `describe`, from which `Part.digest` must therefore be made."""
+    assert heads.create(name, **options).digest().startswith(digest)

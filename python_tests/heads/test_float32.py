@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 from fsl_fast import Episodes, heads
 from fsl_fast.classifier.near_copies import group_near_copies
-from fsl_fast.heads import base
+from fsl_fast.heads.base import score_inductively
+from fsl_fast.ops import linear_head
 
 WAYS, IMAGES = 5, 200
 LABELS = torch.arange(IMAGES) % WAYS
@@ -14,7 +15,7 @@ LABELS = torch.arange(IMAGES) % WAYS
 
 @pytest.fixture
 def narrow(monkeypatch):
-    return lambda: monkeypatch.setattr(base, "solver_dtype", lambda device: torch.float32)
+    return lambda: monkeypatch.setattr(linear_head, "solver_dtype", lambda device: torch.float32)
 
 
 def features(shape, spread):
@@ -36,17 +37,17 @@ def test_mix_ridge_needs_no_float64(name, count, shots, spread, narrow):
     torch.manual_seed(0)
     head, drawn = heads.create(name), episodes(count, shots)
     bank = [features((128,), spread) for _ in head.needs]
-    wide = head(bank, drawn), head.inductive(bank, drawn[:1])
+    wide = head(bank, drawn), score_inductively(head, bank, drawn[:1])
     narrow()
     assert wide[0].std(2).mean() > 0.1
-    assert_close((head(bank, drawn), head.inductive(bank, drawn[:1])), wide, rtol=0, atol=5e-4)
+    assert_close((head(bank, drawn), score_inductively(head, bank, drawn[:1])), wide, rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize(("shots", "penalty"), [(1, 1.0), (20, 1.0), (1, 0.01)])
 def test_frns_batched_form_equals_its_definition_in_both_precisions(shots, penalty, narrow):
     torch.manual_seed(0)
     head, maps, drawn = heads.create("frn", penalty=penalty), features((3, 3, 64), 0.1), episodes(2, shots)
-    wanted = head.inductive([maps], drawn)
+    wanted = score_inductively(head, [maps], drawn)
     assert_close(head.by_inverses(maps, drawn), wanted, rtol=0, atol=1e-6)
     narrow()
     assert_close(head.by_inverses(maps, drawn), wanted, rtol=0, atol=1e-5)

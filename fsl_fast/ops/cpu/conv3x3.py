@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fsl_fast.ops import native
-from fsl_fast.ops.conv3x3 import allocate, allocate_gradients
+from fsl_fast.ops.conv3x3 import allocate
 from fsl_fast.ops.cpu.launching import pixels, vector
 from fsl_fast.ops.dispatch import as_dtype, kernel
-from fsl_fast.ops.maps import ending
+from fsl_fast.ops.maps import allocate_convolution_gradients, ending
 
 TILES = range(2, 8)
 FEW_CHANNELS = 8
@@ -50,7 +50,7 @@ def conv3x3(
 def conv3x3_backward(grad: Tensor, x: Tensor, weight: Tensor, wants_x: bool, wants_weight: bool) -> tuple[Tensor, ...]:
     dtype, upstream, tile = x.dtype, pixels(grad), tile_for(*x.shape[2:])
     x, weight = as_dtype(x, torch.float32), as_dtype(weight, torch.float32)
-    dx, dweight = allocate_gradients(grad, x, weight, wants_x, wants_weight)
+    dx, dweight = allocate_convolution_gradients(grad, x, weight, wants_x, wants_weight)
     if wants_x:
         native.call("conv3x3", upstream, pixels(weight), True, vector(None), pixels(None), 1.0, False, tile, pixels(dx))
     if not wants_weight or len(x) == 0:

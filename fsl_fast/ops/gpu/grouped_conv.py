@@ -7,7 +7,8 @@ from torch import Tensor
 from fsl_fast.ops.dispatch import as_dtype
 from fsl_fast.ops.gpu import obstacles
 from fsl_fast.ops.gpu.launching import channels_last, gpu_kernel
-from fsl_fast.ops.grouped_conv import allocate, allocate_gradients
+from fsl_fast.ops.grouped_conv import allocate
+from fsl_fast.ops.maps import allocate_convolution_gradients
 
 
 @gpu_kernel(obstacles.to_triton)
@@ -26,7 +27,7 @@ def grouped_conv_backward(
     from fsl_fast.kernels.grouped_conv import convolve, turned, weight_gradient
 
     grad = channels_last(grad)
-    dx, dweight = allocate_gradients(grad, x, weight, groups, wants_x, wants_weight)
+    dx, dweight = allocate_convolution_gradients(grad, x, weight, groups, wants_x, wants_weight)
     if wants_x:
         convolve(grad, turned(channels_last(weight), groups, x.dtype), groups, dx)
     if wants_weight:
