@@ -37,6 +37,8 @@ __all__ = [
     "create",
     "freeze",
     "parse",
+    "rebuild",
+    "resolve",
     "takes_size",
 ]
 
@@ -61,6 +63,14 @@ def parse(spec: str) -> tuple[str, dict[str, Any]]:
     prefix = match[0] if (match := re.match(f"({TIMM})?({HUB}|{FOLDER})", spec)) else ""
     name, options = parse_spec(spec.removeprefix(prefix))
     return prefix + name, options
+
+
+def resolve(spec: str) -> tuple[str, dict[str, Any]]:
+    """As `parse`, but a hub id or a folder becomes the name and the `config` that its backbone records."""
+    name, options = parse(spec)
+    if name not in BACKBONES and (repository := find_repository(name)):
+        name, options["config"] = _describe(repository)
+    return name, options
 
 
 def check_name(spec: str) -> None:
@@ -91,8 +101,7 @@ def create(name: str, *, pretrained: bool = True, weights: PathLike | None = Non
         >>> network = backbones.create("timm/resnet18", weights="mine.pth")
     """
     if name not in BACKBONES and "config" not in options and (repository := find_repository(name)):
-        name, config = _describe(repository)
-        options["config"] = json.dumps(config, sort_keys=True)
+        name, options["config"] = _describe(repository)
         weights = weights or (repository.weights() if pretrained else None)
     backbone = _build(name, options, download=pretrained and weights is None)
     if pretrained and weights is not None:
@@ -118,16 +127,18 @@ def _build(name: str, options: dict[str, Any], download: bool) -> Backbone:
     raise _unknown(name)
 
 
-def _describe(repository: Repository) -> tuple[str, dict[str, Any]]:
-    """A name and a config that do not depend on where the repository is."""
+def _describe(repository: Repository) -> tuple[str, str]:
+    """A name and a JSON config that do not depend on where the repository is."""
     published = repository.read_json(CONFIG)
     if "architecture" in published:
         from fsl_fast.backbones.timm_model import describe
 
-        return describe(published)
-    if "model_type" in published:
-        return transformers_model.describe(published, repository)
-    raise InputError(f"The {CONFIG} of {repository.name} is neither timm's nor transformers'. {NAME_THE_NETWORK}")
+        name, config = describe(published)
+    elif "model_type" in published:
+        name, config = transformers_model.describe(published, repository)
+    else:
+        raise InputError(f"The {CONFIG} of {repository.name} is neither timm's nor transformers'. {NAME_THE_NETWORK}")
+    return name, json.dumps(config, sort_keys=True)
 
 
 def _unknown(name: str) -> InputError:

@@ -26,8 +26,8 @@ class Feature:
     """A "vector" is [B,D], and "logits" are [B,ways], from the classifier that an adapter trained.
 
     The other kinds are read from a stage, or a transformer's block: its "map" [B,H,W,C], the map's "mean" [B,C], and
-    its class "token" [B,C], for which the mean stands in where the network has none. A feature of the kind "image" is read
-    from the images themselves, by a subclass.
+    its class "token" [B,C], for which the mean stands in where the network has none. A feature of the kind "image" is
+    read from the images themselves, by a subclass.
     """
 
     kind: Literal["vector", "logits", "map", "mean", "token", "image"]

@@ -36,9 +36,10 @@ def wrap(module: nn.Module, size: int | None = None, preprocessing: Preprocessin
     module = getattr(module, "_orig_mod", module)  # of torch.compile
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return wrap(module.module, size, preprocessing)
-    library = sys.modules.get("transformers")
+    library = sys.modules.get("transformers.modeling_utils")  # imported already, if this is one of its models
     tower = transformers_model.vision_tower(module) if library and isinstance(module, library.PreTrainedModel) else None
-    network: Any = copy.deepcopy(module if tower is None else tower).to("cpu", torch.float32).requires_grad_()
+    with torch.no_grad():  # or the copied weights of a TorchScript module would still lead back to the caller's
+        network: Any = copy.deepcopy(module if tower is None else tower).to("cpu", torch.float32)
     backbone: Any
     if isinstance(network, Backbone):
         backbone = network
@@ -58,7 +59,7 @@ def wrap(module: nn.Module, size: int | None = None, preprocessing: Preprocessin
     if not hasattr(backbone, "options"):  # one that `create` made keeps its name, by which it can be built again
         backbone.name, backbone.options = MODULE, {}
     backbone.pretrained = backbone.has_unstated_settings = True
-    return backbone.eval()
+    return backbone.requires_grad_().eval()
 
 
 def at_size(preprocessing: Preprocessing, size: int | None) -> Preprocessing:

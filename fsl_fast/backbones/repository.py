@@ -14,6 +14,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
 
 TIMM, HUB, FOLDER = "timm/", "hf-hub:", "local-dir:"
+NOT_OWNERS = ("timm", "transformers", "runs")  # they begin recorded names, and the usual paths of runs
 CONFIG = "config.json"
 USUAL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -87,4 +88,4 @@ def _may_be_hub_id(name: str) -> bool:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name, re.ASCII) or name.endswith((*SUFFIXES, ".onnx")):
         return False
     owner = name.partition("/")[0]
-    return owner not in ("timm", "runs") and not exists(owner)
+    return owner not in NOT_OWNERS and not exists(owner)

@@ -148,13 +148,10 @@ class TransformersModel(Backbone):
             return vectors, []
         states = output.hidden_states[-depth:]
         if self.family.final_norm:
-            norm = next(m for name, m in self.network.named_modules() if self._is_final_norm(name))
+            norm = self.network.get_submodule(self.family.final_norm)
             # The first state is the embedding, and the last may have been through the norm already.
             states = [state if state is last else norm(state) for state in output.hidden_states[1:][-depth:]]
         return vectors, [stage for state in states if (stage := as_stage(state)) is not None]
-
-    def _is_final_norm(self, name: str) -> bool:
-        return name.removeprefix("vision_model.") == self.family.final_norm
 
     def load_weights(self, state: Mapping[str, Tensor], path: PathLike) -> None:
         """Through the library, which knows the names that each of its releases gave to the layers."""

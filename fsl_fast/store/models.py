@@ -110,6 +110,8 @@ def _is_ours(path: Path) -> bool:
 def _from_name(spec: str, image_size: int | None) -> Model:
     # A colon without an option after it is part of a path, such as that of a run named after the time.
     name, options = backbones.parse(spec) if "=" in spec.rpartition(":")[2] else (spec, {})
+    if "weights" in options:
+        backbones.check_name(spec)
     if name in backbones.BACKBONES:
         if "weights" in options or name not in PAPERS_SIZES:
             backbone = backbones.create(name, **options)
@@ -120,8 +122,6 @@ def _from_name(spec: str, image_size: int | None) -> Model:
     elif name.startswith(backbones.TIMM) or find_repository(name):
         sized: dict[str, Any] = {"size": image_size} if image_size else {}
         return _with_default_head(backbones.create(name, **{**options, **sized}))
-    elif "weights" in options:
-        backbones.check_name(spec)
     return read_checkpoint(spec)[0]  # which says why there is none
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import fsl_fast
 from fsl_fast import InputError, backbones
 from fsl_fast.backbones import MAP, Feature
 from fsl_fast.backbones.transformers_model import FAMILIES
@@ -147,3 +148,11 @@ def test_published_models(name):
     assert (model.preprocessing.size, list(model.preprocessing.std)) == (224, list(processor.image_std))
     wanted = transformers.AutoModel.from_pretrained(name)(images).pooler_output.flatten(1)
     assert_close(model.backbone(images), wanted, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_each_family_is_fine_tuned_and_exported(model_type, stripes, tmp_path):
+    options = {"image_size": 64, "adapter": "finetune:epochs=1", "folds": 0, "device": "cpu"}
+    fsl_fast.fit(stripes / "test", tmp_path / "fitted", model=saved(tiny(model_type), tmp_path / "folder"), **options)
+    fsl_fast.export(tmp_path / "fitted", tmp_path / "fitted.onnx")  # which refuses a graph that disagrees

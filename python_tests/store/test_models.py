@@ -53,6 +53,7 @@ def test_a_published_timm_model_is_the_same_by_every_name_and_needs_nothing_afte
     names = ["hf-hub:owner/net", "timm/hf-hub:owner/net", "owner/net", "local-dir:copy", "timm/local-dir:copy"]
     models = [load_model(name, 32) for name in (*names, "copy", tmp_path / "copy/model.safetensors")]
     assert len({model.backbone.digest() for model in models}) == 1
+    assert backbones.resolve("owner/net") == ("timm/test_vit", {"config": models[0].backbone.options["config"]})
     assert models[0].preprocessing.mean == (0.1,) * 3
     assert load_model("local-dir:copy:size=64").backbone(torch.zeros(1, 3, 64, 64)).shape == (1, 64)
     save_model(tmp_path / "checkpoint", models[0])
