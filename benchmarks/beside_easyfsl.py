@@ -17,7 +17,7 @@ from easyfsl import methods
 from fsl_fast import Episodes, heads
 from fsl_fast.backbones import VECTOR
 from fsl_fast.data import open_images, sample_episodes
-from fsl_fast.features.embedding import filled_banks
+from fsl_fast.features.embedding import Extractor
 from fsl_fast.store.models import load_model
 
 PAIRS = [
@@ -46,7 +46,7 @@ def main() -> int:
     parser.add_argument("--theirs", type=int, help="time easyfsl on only this many; its cost is the same for each")
     arguments = parser.parse_args()
     model, images = load_model("timm/resnet18.a1_in1k", 112), open_images(arguments.data)
-    with filled_banks(model, images, range(len(images)), [(VECTOR,)], images.name, cached=True) as banks:
+    with Extractor(model).banks(images, range(len(images)), [(VECTOR,)], images.name, cached=True) as banks:
         (bank,) = banks.values()
         vectors = F.normalize(bank.features()[0][[bank.rows[digest] for digest in images.digests]])
     episodes = sample_episodes(images, way=5, shot=5, query=15, count=arguments.episodes, seed=0).episodes

@@ -19,7 +19,7 @@ import torch
 from head_accuracy import DEVELOPMENT, HELD_OUT, write_subset
 
 from fsl_fast.classifier import fitting
-from fsl_fast.classifier.estimator import DEFAULT_HEAD, DEFAULT_MODEL
+from fsl_fast.classifier.options import DEFAULT_MODEL, Fitting
 from fsl_fast.data import open_images
 from fsl_fast.store.models import load_model
 
@@ -105,7 +105,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("sets", nargs="*", default=[*DEVELOPMENT, *HELD_OUT])
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--head", default=DEFAULT_HEAD)
+    parser.add_argument("--head", default=Fitting.head)
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--images", type=int, default=600, help="of each set")
     options = parser.parse_args()

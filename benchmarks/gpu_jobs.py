@@ -200,7 +200,7 @@ def time_embedding(device: str) -> Iterator[Row]:
 
     from fsl_fast import backbones, heads
     from fsl_fast.data import open_images
-    from fsl_fast.features.embedding import filled_banks
+    from fsl_fast.features.embedding import Extractor
     from fsl_fast.model import Model
 
     classes, each, size = (2, 1, 28) if device == "cpu" else (16, 750, 224)
@@ -215,7 +215,7 @@ def time_embedding(device: str) -> Iterator[Row]:
 
     def ours(images: Any, precision: str, count: int) -> None:
         model = Model(backbone, backbone.preprocessing, heads.create("prototype"), precision=precision)
-        with filled_banks(model, images, range(count), [model.head.needs], None, cached=False):
+        with Extractor(model).banks(images, range(count), [model.head.needs], None, cached=False):
             pass
 
     def rate(run: Callable[..., None], *arguments: Any) -> float:

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 import fsl_fast
-from fsl_fast.classifier.estimator import DEFAULT_MODEL
+from fsl_fast.classifier.options import DEFAULT_MODEL
 from fsl_fast.store.results import mean_and_interval
 
 CROSS_DOMAIN = ("chestx", "isic", "eurosat", "cropdisease")

@@ -17,7 +17,8 @@ from pathlib import Path
 import numpy as np
 
 import fsl_fast
-from fsl_fast.classifier.estimator import DEFAULT_MODEL
+from fsl_fast.classifier.options import DEFAULT_MODEL
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.deploy.summary import Exported
 from fsl_fast.images.reading import read_image
 from fsl_fast.runtime.onnx_classifier import open_session
@@ -55,7 +56,7 @@ def accuracy(classifier: fsl_fast.FewShotClassifier, others: list[Path], scratch
     """The cells, and float32's largest difference."""
     # A new size for each, enlarged and reduced, goes into the graph as it is.
     sizes = np.random.default_rng(0).integers(64, 640, (len(others), 2)).tolist()
-    images = [np.asarray(read_image(path).resize(size)) for path, size in zip(others, sizes, strict=True)]
+    images = [np.asarray(read_image(path, Decoding()).resize(size)) for path, size in zip(others, sizes, strict=True)]
     expected = classifier.predict_proba(images)
     cells, differences = [], []
     for exported in fsl_fast.export(scratch / "fitted", scratch / "float32.onnx"), export_int8(scratch):

@@ -17,9 +17,9 @@ import torch
 from head_accuracy import DEVELOPMENT, HELD_OUT, write_subset
 
 from fsl_fast import Episodes
-from fsl_fast.classifier.estimator import DEFAULT_MODEL
+from fsl_fast.classifier.options import DEFAULT_MODEL
 from fsl_fast.data import ImageSet, open_images, sample_episodes
-from fsl_fast.features.embedding import filled_banks
+from fsl_fast.features.embedding import Extractor
 from fsl_fast.heads import HEADS, Head
 from fsl_fast.model import Model
 from fsl_fast.store.models import load_model
@@ -44,7 +44,7 @@ def measure(model: Model, images: ImageSet, head: Head, shot: int, query: int, c
     support, labels, queries = (
         torch.cat([getattr(tasks.episodes, part) for tasks in draws]) for part in ("support", "labels", "query")
     )
-    with filled_banks(model, images, range(len(images)), [head.needs], None, cached=True) as banks:
+    with Extractor(model).banks(images, range(len(images)), [head.needs], None, cached=True) as banks:
         rows = torch.tensor([banks[head.needs].rows[digest] for digest in images.digests])
         scores = head(banks[head.needs].features(), Episodes(rows[support], labels, rows[queries], WAY))
     right = scores.argmax(2) == torch.cat([tasks.answers for tasks in draws])

@@ -9,7 +9,7 @@ import os
 import uuid
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.progress import logger
+from fsl_fast.common.team import Team
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,6 +36,10 @@ def joined() -> Iterator[None]:
     """Within the block, `train`, `evaluate` and `study` share their work among the processes that torchrun started.
 
     Every process must make the same calls.
+
+    Example:
+        with fsl_fast.distributed.joined():
+            fsl_fast.train("miniimagenet", "runs/rfs")
     """
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
@@ -101,6 +106,10 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def team() -> Team:
+    return Team(rank(), size(), gather)
+
+
 def wait() -> None:
     gather(None)
 
@@ -125,6 +134,15 @@ def by_leader(work: Callable[[], T]) -> T:
     if isinstance(outcome := gather(outcome)[0], InputError):
         raise outcome
     return outcome
+
+
+@contextmanager
+def held_by_leader(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """The leader enters the context, such as a folder's lock. All processes enter and leave the block together."""
+    with ExitStack() as stack:
+        by_leader(lambda: stack.enter_context(context()))
+        yield
+        wait()
 
 
 def share_out(work: Callable[[T], R], items: Sequence[T]) -> list[R]:

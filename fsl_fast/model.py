@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -30,6 +30,9 @@ class Model:
 
     def parts(self) -> dict[str, Part]:
         return {"backbone": self.backbone, "head": self.head, **({"adapter": self.adapter} if self.adapter else {})}
+
+    def at_size(self, size: int | None) -> Model:
+        return replace(self, preprocessing=self.preprocessing.at_size(size))
 
     def choose_head(self, spec: str | None) -> heads.Head:
         return self.head if spec is None else self._choose(heads.create, spec, self.head)

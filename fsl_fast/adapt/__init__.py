@@ -10,15 +10,17 @@ from fsl_fast.adapt.finetune import FineTune
 from fsl_fast.adapt.maml import InnerLoop
 from fsl_fast.common.errors import unknown
 from fsl_fast.common.parts import build
+from fsl_fast.common.plugins import Registry
 
 __all__ = ["ADAPTERS", "NONE", "Adapter", "SupportSet", "create"]
 
 NONE = "none"
-ADAPTERS: dict[str, type[Adapter]] = {
+_BUILT_IN: dict[str, type[Adapter]] = {
     "finetune": FineTune,
     "maml": InnerLoop,
     "batch-statistics": BatchStatistics,
 }
+ADAPTERS = Registry("adapter", _BUILT_IN)
 
 
 def create(name: str, **options: Any) -> Adapter:

@@ -25,8 +25,21 @@ class SupportSet:
 
 
 class Adapter(Part):
+    """It changes a copy of the backbone for one episode. A new one defines `forward`.
+
+    Its constructor's keyword-only arguments are its options.
+
+    Example:
+        @fsl_fast.register("support-statistics")
+        class SupportStatistics(fsl_fast.Adapter):
+            def forward(self, backbone, support_set):
+                adapted = copy.deepcopy(backbone).train()
+                adapted(support_set.support)
+                return adapted.eval()
+    """
+
     transductive = False
-    classifies = True  # whether the adapted backbone carries a classifier, which the head `tuned` reads
+    classifies = False  # whether the adapted backbone carries a classifier, which the head `tuned` reads
 
     def check(self, backbone: Backbone, size: int, ways: int) -> None:
         """Refuse a size of image or a number of classes that cannot be adapted to."""

@@ -12,7 +12,6 @@ from fsl_fast.backbones import Backbone
 
 class BatchStatistics(Adapter):
     transductive = True
-    classifies = False
 
     def forward(self, backbone: Backbone, support_set: SupportSet) -> Backbone:
         assert support_set.queries is not None

@@ -30,6 +30,7 @@ class FineTune(Adapter):
     each one's start, order and dropout come from its own seed, so its neighbours change nothing but rounding.
     """
 
+    classifies = True
     unrecorded: ClassVar[dict[str, Any]] = {"precision": "float32"}
 
     def __init__(
@@ -98,5 +99,5 @@ class FineTune(Adapter):
             classifier = LearnedStart(width, ways).to(support.dtype)
             order = torch.stack([torch.randperm(len(labels)) for _ in range(self.epochs)])
             dropout_seed = int(torch.randint(2**62, ()))
-        weight, bias = (to_device(x, support.device) for x in classifier.dealt(labels.cpu(), ways))
+        weight, bias = (to_device(x, support.device) for x in classifier.for_episode(labels.cpu(), ways))
         return Start(support_set, weight, bias, order, dropout_seed)

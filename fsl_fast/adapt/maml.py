@@ -22,6 +22,8 @@ Weights = dict[str, Tensor]
 class InnerLoop(Adapter):
     """`statistics` names the images from which BN takes its statistics to score: `query` is transductive."""
 
+    classifies = True
+
     def __init__(
         self,
         *,
@@ -47,7 +49,7 @@ class InnerLoop(Adapter):
     ) -> tuple[Weights, Tensor, Tensor]:
         """The body's weights, and the classifier's weight and bias, after `steps` steps."""
         names = [name for name, _ in body.named_parameters()]
-        values = [*body.parameters(), *self.start.dealt(support_set.labels, support_set.ways)]
+        values = [*body.parameters(), *self.start.for_episode(support_set.labels, support_set.ways)]
         rates = [self.rate] * len(names) + [self.head_rate] * 2
         for _ in range(steps):
             if not second_order:

@@ -6,13 +6,14 @@ import copy
 import json
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from fsl_fast.backbones import transformers_model
-from fsl_fast.backbones.base import LOGITS, MAP, VECTOR, Backbone, Feature
+from fsl_fast.backbones.base import LOGITS, MAP, VECTOR, Backbone, Feature, Staged
 from fsl_fast.backbones.conv64f import Conv64F
 from fsl_fast.backbones.layers import ConvBN
 from fsl_fast.backbones.repository import CONFIG, FOLDER, HUB, TIMM, Repository, exists, find_repository
@@ -33,9 +34,11 @@ __all__ = [
     "VECTOR",
     "Backbone",
     "Feature",
+    "Staged",
     "check_name",
     "create",
     "freeze",
+    "local_files",
     "parse",
     "rebuild",
     "resolve",
@@ -80,6 +83,16 @@ def check_name(spec: str) -> None:
         raise _unknown(name)
     if "weights" in options and not exists(options["weights"]):
         raise InputError(f"The `weights` of {name}, {options['weights']}, do not exist.")
+
+
+def local_files(spec: str) -> list[Path]:
+    """The files of the user's own that a backbone is built from."""
+    name, options = parse(spec)
+    files = [Path(options["weights"]).expanduser()] if "weights" in options else []
+    repository = None if name in BACKBONES else find_repository(name)
+    if repository and isinstance(repository.location, Path):
+        files = [*sorted(repository.location.glob("*config.json")), *(files or [repository.weights()])]
+    return files
 
 
 def takes_size(name: str) -> bool:

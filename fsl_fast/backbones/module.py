@@ -8,7 +8,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -55,18 +54,11 @@ def wrap(module: nn.Module, size: int | None = None, preprocessing: Preprocessin
         backbone = from_instance(network, size or (preprocessing.size if preprocessing else None))
     else:
         backbone = ModuleBackbone(network, size or (preprocessing or IMAGENET).size)
-    backbone.preprocessing = at_size(preprocessing or getattr(backbone, "preprocessing", IMAGENET), size)
+    backbone.preprocessing = (preprocessing or getattr(backbone, "preprocessing", IMAGENET)).at_size(size)
     if not hasattr(backbone, "options"):  # one that `create` made keeps its name, by which it can be built again
         backbone.name, backbone.options = MODULE, {}
     backbone.pretrained = backbone.has_unstated_settings = True
     return backbone.requires_grad_().eval()
-
-
-def at_size(preprocessing: Preprocessing, size: int | None) -> Preprocessing:
-    """For another size of input, cropping the same share of the image."""
-    if size is None:
-        return preprocessing
-    return replace(preprocessing, size=size, resize=round(size * preprocessing.resize / preprocessing.size))
 
 
 class ModuleBackbone(Backbone):

@@ -13,93 +13,69 @@ import torch
 from PIL import Image
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsl_fast import backbones, heads
 from fsl_fast.adapt import NONE
 from fsl_fast.classifier import fitting
 from fsl_fast.classifier.file import Classifier, Estimate, Label, kept_features, read_classifier, save_classifier
+from fsl_fast.classifier.options import ClassifierOptions, FitOptions, Fitting, Labelling
 from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.files import PathLike
-from fsl_fast.common.options import checked
+from fsl_fast.common.job_options import DeviceLike, ModelLike, Reading, Selection, keeping, takes
 from fsl_fast.common.outputs import output_file
 from fsl_fast.common.transfers import on_host
-from fsl_fast.data import ImageSet, open_images, parse_views
+from fsl_fast.data import ImageSet, parse_views
 from fsl_fast.data.image_set import Packed, gather
+from fsl_fast.data.opening import open_selection
 from fsl_fast.data.workers import in_processes, in_threads
 from fsl_fast.evaluation import scoring
-from fsl_fast.features.embedding import batch_size, embed, in_batches
+from fsl_fast.features.embedding import Extractor
 from fsl_fast.images.finding import images_under
-from fsl_fast.images.reading import check_bit_depth
-from fsl_fast.images.sources import Source, is_path, list_sources
+from fsl_fast.images.reading import refuse_dark_set
+from fsl_fast.images.sources import Images, Source, is_path, list_sources
 from fsl_fast.model import Model
 from fsl_fast.ops import Episodes
 from fsl_fast.runtime.predictor import BatchOutcome, Predictions, Predictor
-from fsl_fast.store.checkpoints import load_model, model_files
+from fsl_fast.store.checkpoints import model_files
+from fsl_fast.store.models import load_model
 
 T = TypeVar("T")
+Labels = Sequence[Label] | np.ndarray | Tensor
 
-DEFAULT_MODEL = "timm/vit_small_patch14_dinov2.lvd142m"
-DEFAULT_HEAD = "mix-ridge"
 WITHOUT_THE_HUB = (
     "copy ~/.cache/huggingface from a machine that has used the model, and set HF_HUB_OFFLINE=1",
     "set HF_ENDPOINT to a mirror of huggingface.co",
-    "pass as `model` a run of `fsl-fast train` or a checkpoint of `fsl-fast import-weights`",
+    "give `model` a run of `fsl-fast train` or a checkpoint of `fsl-fast import-weights`",
     "fit on another machine: the classifier's file needs no connection",
 )
 
 
 class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
-    """Images are paths, PIL images, arrays or tensors. The options are those of `fsl-fast fit`.
+    __doc__ = ClassifierOptions.documented(
+        """A classifier from a few labelled images a class. Images are paths, PIL images, arrays or tensors.
 
-    `model` is timm/NAME, a run folder or a checkpoint. `adapter`, as in "finetune", changes the backbone first, on
-    augmented `views` if any are named; the estimate then repeats that for each of `folds`, and 0 does without one.
-    With `transductive`, the images of one call inform each other's labels. `balanced` declares that they hold
-    about as many of each class, which some heads assume.
-    """
+        Example:
+            classifier = FewShotClassifier().fit("my_images")
+            classifier.predict(["a.jpg", "b.jpg"])
+        """
+    )
+    __init__ = keeping(ClassifierOptions)
 
-    def __init__(
-        self,
-        model: PathLike = DEFAULT_MODEL,
-        *,
-        head: str = DEFAULT_HEAD,
-        image_size: int | None = None,
-        adapter: str | None = None,
-        views: str | None = None,
-        folds: int = 5,
-        transductive: bool = False,
-        balanced: bool = False,
-        bit_depth: int | None = None,
-        skip_unreadable: bool = False,
-        seed: int = 0,
-        device: str | torch.device | None = None,
-    ) -> None:
-        self.model = model
-        self.head = head
-        self.image_size = image_size
-        self.adapter = adapter
-        self.views = views
-        self.folds = folds
-        self.transductive = transductive
-        self.balanced = balanced
-        self.bit_depth = bit_depth
-        self.skip_unreadable = skip_unreadable
-        self.seed = seed
-        self.device = device
-
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Images, y: Labels | None = None) -> Self:
         """From images and their labels `y`; or, without `y`, from a folder of class folders or a path,label table."""
-        settings, device = self._settings(), choose_device(self.device)
-        views = scoring.PLAIN if self.views in (None, NONE) else parse_views(str(self.views))
+        options = ClassifierOptions.of(self)
+        settings, device = _settings(options), choose_device(options.device)
+        views = scoring.PLAIN if options.views in (None, NONE) else parse_views(str(options.views))
         images, names = self._open(X, y)
         if len(images.classes) < 2:
             raise InputError(f"A classifier needs two classes or more, and {images.name} has only '{names[0]}'.")
-        model = _load_model(self.model, settings["image_size"], device)
-        head, adapter = model.choose_head(self.head), model.choose_adapter(self.adapter or NONE)
+        model = _load_model(options.model, options.image_size, device)
+        head, adapter = model.choose_head(options.head), model.choose_adapter(options.adapter or NONE)
         if adapter and adapter.transductive:
             raise InputError(
-                f"'{self.adapter}' needs the queries, which a fit does not have: use `adapter='finetune'`."
+                f"'{options.adapter}' needs the queries, which a fit does not have: use `adapter='finetune'`."
             )
         if not adapter and views != scoring.PLAIN:
             raise InputError("`views` are the images that an adapter learns from: add `adapter='finetune'`.")
@@ -111,7 +87,7 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
         support = fitting.arrange(names, images.paths, images.digests, features, spectra)
         return self._adopt(fitting.fit_head(model, support, settings))
 
-    def add(self, X: Any, y: Any = None) -> Self:
+    def add(self, X: Images, y: Labels | None = None) -> Self:
         """Further images, of old classes or new, given as to `fit`. The old ones are neither read nor embedded."""
         check_is_fitted(self)
         images, names = self._open(X, y)
@@ -120,7 +96,7 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
             names = [spelled.get(name, str(name)) if type(name) is int else name for name in names]
         return self._adopt(fitting.extend(self.classifier_, images, names))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Images, y: Labels, sample_weight: Sequence[float] | None = None) -> float:
         """The share of the images that get their label `y`. Numbers match the classes of folders named by numbers."""
         predicted, labels = self.predict(X).tolist(), _labels(y)
         if not labels or len(predicted) != len(labels):
@@ -135,21 +111,24 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
         return float(np.average(np.array(predicted) == np.array(labels), weights=sample_weight))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """As one .safetensors file, which `load`, `predict` and `export` read."""
         check_is_fitted(self)
-        inputs: list[PathLike] = [*model_files(self.model), *self.classifier_.support.paths]
+        inputs: list[PathLike] = [*model_files(ClassifierOptions.of(self).model), *self.classifier_.support.paths]
         save_classifier(output_file(path, overwrite, inputs), self.classifier_)
 
     @classmethod
-    def load(cls, path: PathLike, *, device: str | torch.device | None = None) -> Self:
-        classifier = read_classifier(Path(path).expanduser(), choose_device(device))
-        return cls(**classifier.settings, device=device)._adopt(classifier)
+    def load(cls, path: PathLike, *, device: DeviceLike | None = None, model: nn.Module | None = None) -> Self:
+        """One that was fitted on a module of your own needs such a `model` again, to put its weights in."""
+        classifier = read_classifier(Path(path).expanduser(), choose_device(device), model)
+        settings = classifier.settings if model is None else {**classifier.settings, "model": model}
+        return cls(**settings, device=device)._adopt(classifier)
 
     @property
     def estimate_(self) -> Estimate | None:
         """None where no image could be held out."""
         return self.classifier_.estimate
 
-    def assess(self, X: Any) -> Predictions:
+    def assess(self, X: Images) -> Predictions:
         check_is_fitted(self)
         return super().assess(X)
 
@@ -158,7 +137,7 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     def read_all(self, read: Callable[[Source], T], sources: Sequence[Source]) -> Iterator[T]:
         """Beside a GPU the cores are free to read ahead. Forked processes would share the place in an open file."""
-        if self._frozen.device.type == "cpu":
+        if self._extractor.device.type == "cpu":
             return super().read_all(read, sources)
         return (in_processes if all(source.held is None for source in sources) else in_threads)(read, sources)
 
@@ -166,10 +145,11 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
     def predict_batches(self, images: Iterator[np.ndarray]) -> Iterator[BatchOutcome]:
         decision = fitting.Decision(self.classifier_)
         head, examples = self.classifier_.model.head, self.classifier_.support.examples
-        if self.transductive:
-            head = _transductive_form(head, self.balanced)
-        batches = self._embed(images)
-        if not self.transductive:
+        labelling = Labelling.of(self)
+        if labelling.transductive:
+            head = _transductive_form(head, labelling.balanced)
+        batches = self._extractor.of_stream(images, kept_features(head))
+        if not labelling.transductive:
             outcomes = map(decision, batches)
         elif queries := [torch.cat(feature) for feature in zip(*batches, strict=True)]:
             bank = [torch.cat(pair) for pair in zip(examples.features, queries, strict=True)][: len(head.needs)]
@@ -178,37 +158,23 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
             outcomes = map(decision.weigh, head(bank, episode.to(bank[0].device)), [queries])
         else:
             return
-        for probabilities, novelty in on_host(outcomes, self._frozen.device):
+        for probabilities, novelty in on_host(outcomes, self._extractor.device):
             yield probabilities.numpy(), novelty.numpy()
-
-    def _embed(self, images: Iterator[np.ndarray]) -> Iterator[list[Tensor]]:
-        model = self.classifier_.model
-        needs, count = kept_features(model.head), batch_size(model.preprocessing.size, model.backbone.device)
-        for pixels in in_batches(images, count, model.backbone.device):
-            yield embed(self._frozen, pixels, model.preprocessing, [needs])[needs]
 
     def _adopt(self, classifier: Classifier) -> Self:
         self.classifier_, self.classes_ = classifier, np.array(classifier.support.classes)
-        self._frozen = backbones.freeze(classifier.model.backbone)
+        self._extractor = Extractor(classifier.model)
         return self
 
-    def _settings(self) -> dict[str, Any]:
-        """The options that decide a fit, as JSON holds them."""
-        folds = checked("folds", self.folds, int)
-        if folds == 1:
-            raise InputError("`folds` must be 2 or more, or 0 for no estimate.")
-        numbers = {name: checked(name, getattr(self, name), int | None) for name in ("image_size", "bit_depth")}
-        words = {"model": str(self.model), "head": self.head, "adapter": self.adapter, "views": self.views}
-        return {**words, **numbers, "folds": folds, "seed": checked("seed", self.seed, int) % 2**63}
-
-    def _open(self, X: Any, y: Any) -> tuple[ImageSet, list[Label]]:
+    def _open(self, X: Images, y: Labels | None) -> tuple[ImageSet, list[Label]]:
         """The distinct images, and the label of each."""
+        reading = Reading.of(self)
         if y is None:
             if not is_path(X):
                 raise InputError("Without labels y, X must be a folder of class folders, or a path,label table.")
             # Absolute, so that `export` finds the images from any folder.
-            path = os.path.abspath(Path(X).expanduser())  # noqa: PTH100 (resolving links would rename the set)
-            images = open_images(path, bit_depth=self.bit_depth, skip_unreadable=self.skip_unreadable)
+            path = os.path.abspath(Path(str(X)).expanduser())  # noqa: PTH100 (resolving links would rename the set)
+            images = open_selection(path, Selection(**reading.values()))
             return images, [entry.label for entry in images.entries]
         sources, labels = list_sources(X), _labels(y)
         if not sources or len(sources) != len(labels):
@@ -219,13 +185,19 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
             if source.held is None:
                 members[str(label)].append(str(Path(source.name).absolute()))
             else:
-                image, peak = source.read(self.bit_depth)
+                image, peak = source.read(reading)
                 members[str(label)].append(Packed(source.name, np.asarray(image)))
                 peaks.append(peak)
-        check_bit_depth(peaks, self.bit_depth)
-        images = gather("X", members, self.bit_depth, self.skip_unreadable)
+        refuse_dark_set(peaks, reading)
+        images = gather("X", members, reading)
         by_text = {str(label): label for label in labels}
         return images, [by_text[entry.label] for entry in images.entries]
+
+
+def _settings(options: ClassifierOptions) -> dict[str, Any]:
+    """The options that decide a fit, as JSON holds them."""
+    model = type(options.model).__name__ if isinstance(options.model, nn.Module) else str(options.model)
+    return {**options.values(Fitting), "model": model, "seed": options.seed % 2**63}
 
 
 def _transductive_form(head: heads.Head, balanced: bool) -> heads.Head:
@@ -243,7 +215,7 @@ def _transductive_form(head: heads.Head, balanced: bool) -> heads.Head:
     return head
 
 
-def _load_model(source: PathLike, image_size: int | None, device: torch.device) -> Model:
+def _load_model(source: ModelLike, image_size: int | None, device: torch.device) -> Model:
     try:
         return load_model(source, image_size, device)
     except InputError as error:
@@ -261,13 +233,18 @@ def _labels(y: Any) -> list[Label]:
     return np.array(given).tolist()
 
 
-def fit(images: PathLike, out: PathLike, *, overwrite: bool = False, **options: Any) -> FewShotClassifier:
-    """Fit on a folder of class folders, or a path,label table, and save. The options are `FewShotClassifier`'s."""
+@takes(FitOptions)
+def fit(options: FitOptions) -> FewShotClassifier:
+    """Fit a classifier on a folder of class folders, or a path,label table, and save it.
+
+    Example:
+        fsl_fast.fit("my_images", "defects.safetensors").estimate_.accuracy
+    """
+    out, source = options.out, Path(options.images).expanduser()
     if Path(out).suffix.lower() == ".onnx":
         raise InputError(f"`fit` writes a .safetensors file, and `export` makes {out} of that: choose another `out`.")
-    source = Path(images).expanduser()
     inputs = images_under(source) if source.is_dir() else [str(source)]
-    output_file(out, overwrite, [*inputs, *model_files(options.get("model", DEFAULT_MODEL))])
-    classifier = FewShotClassifier(**options).fit(images)
-    classifier.save(out, overwrite=overwrite)
+    output_file(out, options.overwrite, [*inputs, *model_files(options.model)])
+    classifier = FewShotClassifier(**options.values(ClassifierOptions)).fit(options.images)
+    classifier.save(out, overwrite=options.overwrite)
     return classifier

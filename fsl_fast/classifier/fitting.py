@@ -18,14 +18,14 @@ from fsl_fast.classifier import calibration
 from fsl_fast.classifier.estimate import estimate
 from fsl_fast.classifier.file import Calibration, Classifier, Examples, Label, Support, kept_features
 from fsl_fast.classifier.held_out import HeldOut, hold_out, hold_out_evenly, score_folds, stratified_folds
-from fsl_fast.classifier.near_copies import SPECTRUM, WithSpectrum, class_sizes, group_near_copies
+from fsl_fast.classifier.near_copies import SPECTRUM, class_sizes, group_near_copies
 from fsl_fast.classifier.size_offsets import size_offsets
 from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.progress import bar, logger
 from fsl_fast.common.transfers import to_device
 from fsl_fast.data import ImageSet, load_pixels, make_views, normalise
 from fsl_fast.data.names import refuse_near_names
-from fsl_fast.features.embedding import Needs, embed, filled_banks
+from fsl_fast.features.embedding import Extractor, Needs
 from fsl_fast.heads.base import Features, Head
 from fsl_fast.heads.meta_linear import order_of_appearance
 from fsl_fast.model import Model
@@ -58,12 +58,8 @@ def vectors_of(head: Head, features: Features) -> Tensor:
 
 def embed_support(model: Model, images: ImageSet, indices: Sequence[int], cached: bool) -> tuple[list[Tensor], Tensor]:
     """The images' `kept_features`, and their spectra."""
-    wanted, both = [kept_features(model.head), (SPECTRUM,)], replace(model, backbone=WithSpectrum(model.backbone))
-    found = []
-    with filled_banks(both, images, indices, wanted, images.name, cached) as banks:
-        for bank in banks.values():
-            rows = [bank.rows[images.digests[index]] for index in indices]
-            found += [x[rows].to(model.backbone.device) for x in bank.features()]
+    found = Extractor(model).of_set(images, indices, (*kept_features(model.head), SPECTRUM), images.name, cached)
+    found = [feature.to(model.backbone.device) for feature in found]
     return found[:-1], found[-1]
 
 
@@ -114,10 +110,10 @@ def fit_adapted(
     augmented = make_views(images, range(len(images)), views, preprocessing, seed).transpose(0, 1).to(device)
 
     def features_of(backbone: backbones.Backbone, needs: Needs) -> list[Tensor]:
-        return embed(backbones.freeze(backbone), pixels, preprocessing, [needs])[needs]
+        return Extractor(replace(model, backbone=backbone)).of_pixels(pixels, needs)
 
     unadapted = tuple(feature for feature in kept_features(head) if feature != LOGITS)
-    *features, spectra = features_of(WithSpectrum(model.backbone), (*unadapted, SPECTRUM))
+    *features, spectra = features_of(model.backbone, (*unadapted, SPECTRUM))
     before = arrange(names, images.paths, images.digests, features, spectra)
 
     def adapt_without(fold: Tensor) -> tuple[backbones.Backbone, Support]:

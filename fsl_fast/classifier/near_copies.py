@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from fsl_fast.backbones import Backbone, Feature
+from fsl_fast.backbones import Feature
 from fsl_fast.common.transfers import to_device
-from fsl_fast.heads.base import Features, widened
+from fsl_fast.heads.base import Features
 from fsl_fast.heads.mix_ridge import standardise
+from fsl_fast.ops.linear_head import in_solver_dtype
 
 SIDE = 64  # pixels
 LOWEST_FREQUENCY, HIGHEST_FREQUENCY = 2, 24  # cycles across the image
@@ -31,10 +32,13 @@ NEAR_IN_SEVERAL, NEAR_IN_ONE = 0.35, 0.2
 
 
 class Spectrum(Feature):
-    """The fine pattern in the sizes of an image's Fourier coefficients, as a unit vector. It has no stage to read."""
+    """The fine pattern in the sizes of an image's Fourier coefficients, as a unit vector."""
+
+    def read(self, stages: Sequence[Tensor]) -> Tensor:
+        return spectrum(stages[0])
 
 
-SPECTRUM = Spectrum("vector")
+SPECTRUM = Spectrum("image")
 
 
 def spectrum(images: Tensor) -> Tensor:
@@ -81,26 +85,6 @@ def _blurred(squares: Tensor, sigma: float, wrap: bool) -> Tensor:
     return gaussian @ squares @ gaussian.T
 
 
-class WithSpectrum(Backbone):
-    """A backbone that also supplies `SPECTRUM`, so that it shares the features' decoding and their cache."""
-
-    def __init__(self, body: Backbone) -> None:
-        super().__init__()
-        self.body = body
-
-    def digest(self) -> str:
-        return self.body.digest()
-
-    def extract(self, images: Tensor, features: Sequence[Feature]) -> list[Tensor]:
-        learned = iter(self.body.extract(images, [feature for feature in features if feature != SPECTRUM]))
-        return [spectrum(images) if feature == SPECTRUM else next(learned) for feature in features]
-
-    def shapes(self, features: Sequence[Feature], size: int) -> list[tuple[int, ...]]:
-        if tuple(features) == (SPECTRUM,):
-            return [tuple(spectrum(torch.zeros(1, 3, SIDE, SIDE)).shape[1:])]
-        return self.body.shapes(features, size)
-
-
 def group_near_copies(labels: Tensor, features: Features, spectra: Tensor) -> Tensor:
     """[S]: each image's group, numbered in order of appearance. The images of a class are next to each other.
 
@@ -134,7 +118,7 @@ def _same_pixels(spectra: Tensor, members: Tensor) -> Tensor:
 
 
 def _same_features(features: Features) -> Tensor:
-    units = [standardise(widened(x.flatten(1))) for x in features]
+    units = [standardise(in_solver_dtype(x.flatten(1))) for x in features]
     each = torch.stack([(1 - x @ x.T).clamp(min=0) for x in units])
     distances = (each / each.mean((1, 2), keepdim=True).clamp(min=1e-12)).sum(0)
     usual = -_usual(-distances)

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from fsl_fast import __version__, runtime
+from fsl_fast.classifier.options import Labelling, PredictOptions
 from fsl_fast.classifier.prediction_table import PrintedTable, SavedTable, Table
 from fsl_fast.common.errors import InputError
-from fsl_fast.common.files import PathLike
-from fsl_fast.common.options import as_list, checked
+from fsl_fast.common.job_options import takes
+from fsl_fast.common.options import as_list
 from fsl_fast.common.outputs import output_file
 from fsl_fast.common.progress import bar, logger
 from fsl_fast.images.finding import find_images
@@ -23,28 +24,23 @@ from fsl_fast.reports.predictions import summary
 from fsl_fast.runtime.predictor import Predictions, Predictor, raise_for_unreadable
 
 
-def predict(
-    file: PathLike,
-    paths: PathLike | Sequence[PathLike],
-    out: PathLike | None = None,
-    *,
-    transductive: bool = False,
-    balanced: bool = False,
-    bit_depth: int | None = None,
-    overwrite: bool = False,
-    device: str | None = None,
-) -> Predictions:
-    """Label the images that `paths` name or hold, with a fitted classifier or its ONNX export, and write a CSV `out`.
+@takes(PredictOptions)
+def predict(options: PredictOptions) -> Predictions:
+    """Label images with a fitted classifier or its ONNX export. They are decoded as the fit's were, by default.
 
-    Images that cannot be read are listed in the result's `unreadable`. `bit_depth` defaults to that of the fit.
-    A call with `out` that was stopped goes on where it was. The earlier images then have the table's decimals.
+    Images that cannot be read are listed in the result's `unreadable`. A call with `out` that was stopped goes on
+    where it was; the earlier images then have the table's decimals.
+
+    Example:
+        fsl_fast.predict("defects.safetensors", "new_images").labels
     """
     parts: list[Predictions] = []
-    _label(parts.append, None, file, paths, out, transductive, balanced, bit_depth, overwrite, device)
+    _label(options, parts.append, None)
     return Predictions.joined(parts)
 
 
-def print_predictions(**options: Any) -> None:
+@takes(PredictOptions)
+def print_predictions(options: PredictOptions) -> None:
     """`predict` for the command line. It holds no row in memory, and prints the table if there is no `out`."""
     labelled = unfamiliar = 0
     unreadable: list[str] = []
@@ -55,35 +51,24 @@ def print_predictions(**options: Any) -> None:
         unfamiliar += int(batch.unfamiliar.sum())
         unreadable.extend(batch.unreadable)
 
-    _label(count, sys.stdout.buffer if options["out"] is None else None, **options)
+    _label(options, count, sys.stdout.buffer if options.out is None else None)
     logger.info(summary(labelled, unfamiliar))
     raise_for_unreadable(unreadable, labelled)
 
 
-def _label(
-    receive: Callable[[Predictions], None],
-    stream: BinaryIO | None,
-    file: PathLike,
-    paths: PathLike | Sequence[PathLike],
-    out: PathLike | None,
-    transductive: bool,
-    balanced: bool,
-    bit_depth: int | None,
-    overwrite: bool,
-    device: str | None,
-) -> None:
-    images = find_images(as_list(paths))
-    saved = None if out is None else output_file(out, overwrite, [file, *images])
-    classifier = _load(Path(file).expanduser(), transductive, balanced, device)
-    if bit_depth is not None:
-        classifier.bit_depth = checked("bit_depth", bit_depth, int)
-    check_sources(map(Source, images), classifier.bit_depth)
+def _label(options: PredictOptions, receive: Callable[[Predictions], None], stream: BinaryIO | None) -> None:
+    file, images = Path(options.file).expanduser(), find_images(as_list(options.paths))
+    saved = None if options.out is None else output_file(options.out, options.overwrite, [file, *images])
+    classifier = _load(file, options)
+    decoding = options.over(classifier.decoding)
+    vars(classifier).update(decoding.values())
+    check_sources(map(Source, images), decoding)
 
     table = PrintedTable(stream) if stream else Table()
     if saved:
-        key = _key(Path(file).expanduser(), images, [saved.name, transductive, balanced, classifier.bit_depth])
+        key = _key(file, images, [saved.name, *options.values(Labelling).values(), *decoding.values().values()])
         # Transductive labels depend on all the images, so the rest cannot be labelled apart.
-        table = SavedTable(saved, key, classifier.classes_, resume=not transductive)
+        table = SavedTable(saved, key, classifier.classes_, resume=not options.transductive)
     try:
         done = set()
         for earlier in table.open(images):
@@ -112,7 +97,7 @@ def _key(file: Path, images: Sequence[str], options: list[object]) -> str:
     return digest.hexdigest()[:12]
 
 
-def _load(path: Path, transductive: bool, balanced: bool, device: str | None) -> Predictor:
+def _load(path: Path, options: PredictOptions) -> Predictor:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows the header's length
@@ -123,8 +108,8 @@ def _load(path: Path, transductive: bool, balanced: bool, device: str | None) ->
             raise InputError(f"{path} needs torch. Pass the ONNX file that `fsl-fast export` makes of it.")
         from fsl_fast.classifier.estimator import FewShotClassifier
 
-        return FewShotClassifier.load(path, device=device).set_params(transductive=transductive, balanced=balanced)
-    if transductive or device not in (None, "cpu"):
+        return FewShotClassifier.load(path, device=options.device).set_params(**options.values(Labelling))
+    if options.transductive or options.device not in (None, "cpu"):
         raise InputError(
             "An ONNX file scores each image alone, on the CPU: pass the .safetensors file that it came from."
         )

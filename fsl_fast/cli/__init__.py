@@ -10,9 +10,9 @@ import signal
 import sys
 from contextlib import ExitStack, redirect_stdout
 
-from fsl_fast.cli import studies  # noqa: F401 (it adds its verbs to the app)
+from fsl_fast.cli import verbs  # noqa: F401 (it adds the commands to the app)
+from fsl_fast.cli.commands import app
 from fsl_fast.cli.streams import guarded
-from fsl_fast.cli.verbs import app
 from fsl_fast.cli.wording import reword, with_flags
 from fsl_fast.common.cores import thread_limit
 from fsl_fast.common.errors import InputError, out_of_memory
@@ -26,6 +26,7 @@ LESS_MEMORY = {
     "study": "Lower --image-size, --episodes, or the images of a step (--set batch or episodes_per_step)",
     "fit": "Lower --image-size, or use fewer images or a smaller --model",
     "predict": "Scale very large images down, pass fewer at once with --transductive, or fit at a lower --image-size",
+    "embed": "Lower --image-size, or use a smaller model",
     "export": "Use a lower --image-size, or fewer --images",
 }
 

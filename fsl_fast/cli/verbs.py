@@ -1,49 +1,25 @@
-"""The verbs and their options. Jobs are imported only when run, so that `--help` is quick."""
+"""The verbs: each runs its job, and prints the result. Jobs are imported only then, so that `--help` is quick."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
 
 import fsl_fast
+from fsl_fast.classifier.options import FitOptions, Labelling, PredictOptions
+from fsl_fast.cli.commands import app, command
+from fsl_fast.cli.wording import with_flags
 from fsl_fast.common.errors import InputError
-from fsl_fast.common.options import checked, parse_pairs
+from fsl_fast.common.options import parse_pairs
+from fsl_fast.deploy.options import ExportOptions
+from fsl_fast.diagnostics.options import DemoOptions
+from fsl_fast.evaluation.options import AnalyzeOptions, EvalOptions
+from fsl_fast.features.options import EmbedOptions
+from fsl_fast.studies.options import StudyOptions
+from fsl_fast.training.options import ImportOptions, TrainOptions
 
-app = typer.Typer(
-    help="Cross-domain few-shot image classification.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-METHODS = (
-    "baseline, baseline++, rfs (the default), maml, anil, boil, mtl, protonet, dn4, can, mct, tmhfs, matchingnet, "
-    "relationnet, tpn or ldp-net. Episodic ones take --set fwt=true and --set ata=true."
-)
-BACKBONES = (
-    "conv64f, resnet10, resnet12, resnet12-mct, resnet18 (the papers' form, with a stride-1 stem) or timm/NAME "
-    "(pretrained; timm/resnet18 is ImageNet's form). Options follow a colon: resnet12:dropout=0."
-)
-PROJECTORS = "none (the default), fc, fc-bn, fc-relu, fc-bn-fc, fc-relu-fc, fc-bn-relu or full."
-HEADS = (
-    "prototype, logistic, ridge, mix-ridge, linear, cosine, dn4, mct, can, meta-linear, tuned, matching, relation, "
-    "tpn, ldp, rdc, simpleshot, frn, bd-cspn, laplacianshot, tim, alpha-tim, pt-map or transductive-mix-ridge. "
-    "Options follow a colon: mct:passes=1."
-)
-MODEL = (
-    "timm/NAME (pretrained, as in timm/resnet18.a1_in1k), or a run or checkpoint of `train` (as the papers' resnet18 "
-    "needs); by default timm/vit_small_patch14_dinov2.lvd142m."
-)
-ADAPTERS = "none, finetune, maml or batch-statistics; by default the model's own. With options: finetune:epochs=10."
-
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...; by default the GPU where there is one.")]
-ImageSize = Annotated[int | None, Option(min=1, help="The side, in pixels, at which the network sees an image.")]
-Classes = Annotated[str | None, Option(help="table-a1, or a text file that names one class a line.")]
-BitDepth = Annotated[int | None, Option(help="The bits in use in 16-bit files, such as 12.")]
-SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="List unreadable images and go on without them.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
+Given = dict[str, Any]
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,178 +31,100 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def common(
     version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     pass  # it only declares the options that come before a verb
 
 
-def _show(rows: list[dict[str, Any]]) -> None:
+@command("demo", DemoOptions)
+def demo(given: Given) -> None:
+    """Train with and without the projector, evaluate on another domain, and print the table. No download."""
     from fsl_fast.reports.terminal import print_results
 
-    print_results(rows)
+    print_results(fsl_fast.demo(**given))
 
 
-@app.command()
-def demo(
-    out: Annotated[Path | None, Option(help="Keep the images, runs and results in this folder.")] = None,
-    device: Device = None,
-) -> None:
-    """Train with and without the projector, evaluate on another domain, and print the table. No download."""
-    _show(fsl_fast.demo(out, device=device))
-
-
-@app.command()
-def fit(
-    images: Annotated[
-        Path, Argument(metavar="DIR", help="A folder with a folder for each class, or a path,label table.")
-    ],
-    out: Annotated[Path, Option(help="The classifier to write, as in defects.safetensors.")],
-    model: Annotated[str | None, Option(help=MODEL)] = None,
-    head: Annotated[str | None, Option(help=f"By default mix-ridge; or {HEADS}")] = None,
-    image_size: ImageSize = None,
-    adapter: Annotated[str | None, Option(help="finetune trains the whole network on the images first.")] = None,
-    views: Annotated[str | None, Option(help="Augmented views to fine-tune on: standard, chestx or S,SRJH.")] = None,
-    folds: Annotated[int, Option(help="With an adapter: the further runs that the estimate takes; 0 for none.")] = 5,
-    seed: int = 0,
-    bit_depth: BitDepth = None,
-    skip_unreadable: SkipUnreadable = False,
-    overwrite: Overwrite = False,
-    device: Device = None,
-) -> None:
+@command("fit", FitOptions, without=Labelling.hints())
+def fit(given: Given) -> None:
     """Make a classifier from a few labelled images a class, and estimate its accuracy."""
-    fitted = fsl_fast.fit(**{name: value for name, value in locals().items() if value is not None})
     from fsl_fast.classifier.summary import describe
 
-    print(describe(fitted.classifier_))
+    print(describe(fsl_fast.fit(**given).classifier_))
 
 
-@app.command()
-def predict(
-    file: Annotated[Path, Argument(help="A fitted classifier, or its ONNX export.")],
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders of them.")],
-    out: Annotated[Path | None, Option(help="The CSV table to write; by default it is printed.")] = None,
-    transductive: Annotated[bool, Option("--transductive", help="Let the images inform each other.")] = False,
-    balanced: Annotated[bool, Option("--balanced", help="Declare that they hold as many of each class.")] = False,
-    bit_depth: BitDepth = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-) -> None:
+@command("predict", PredictOptions)
+def predict(given: Given) -> None:
     """Label new images. Those that cannot be read are named once the others are labelled, with exit status 2."""
-    options = dict(locals())
     from fsl_fast.classifier.prediction import print_predictions
 
-    print_predictions(**options)
+    print_predictions(**given)
 
 
-@app.command()
-def export(
-    file: Annotated[str, Argument(help="A fitted classifier; or a run folder, a checkpoint or timm/NAME.")],
-    out: Annotated[Path, Option(help="The ONNX file to write.")],
-    episode: Annotated[bool, Option("--episode", help="Of a run: an episode graph, not an embedder.")] = False,
-    head: Annotated[str | None, Option(help="Of a run: an episode graph with this head, not its own.")] = None,
-    image_size: ImageSize = None,
-    fixed_size: Annotated[
-        bool, Option("--fixed-size", help="A plain graph for images already at size, without control flow.")
-    ] = False,
-    int8: Annotated[bool, Option("--int8", help="Quantise, if it keeps 98% of the labels. Needs --images.")] = False,
-    images: Annotated[
-        Path | None, Option(help="Images to check on; by default those of the fit. For --int8, others than those.")
-    ] = None,
-    bit_depth: BitDepth = None,
-    overwrite: Overwrite = False,
-) -> None:
+@command("export", ExportOptions)
+def export(given: Given) -> None:
     """Write one ONNX file, with resizing inside, once it has been checked in onnxruntime against PyTorch."""
-    exported = fsl_fast.export(**locals())
     from fsl_fast.deploy.summary import describe
 
-    print(describe(exported))
+    print(with_flags(describe(fsl_fast.export(**given))))
 
 
-@app.command()
-def train(
-    data: Annotated[Path, Option(help="A folder with train/ and val/, or the training set itself.")],
-    out: Annotated[Path, Option(help="The run folder.")],
-    method: Annotated[str | None, Option(help=METHODS)] = None,
-    backbone: Annotated[str | None, Option(help=BACKBONES)] = None,
-    projector: Annotated[str | None, Option(help=PROJECTORS)] = None,
-    epochs: int | None = None,
-    steps: Annotated[int | None, Option(help="The run's whole length, in steps.")] = None,
-    way: int | None = None,
-    shot: int | None = None,
-    image_size: ImageSize = None,
-    init: Annotated[Path | None, Option(help="Start from this run's backbone.")] = None,
-    teacher: Annotated[Path | None, Option(help="For rfs: distil from this run.")] = None,
-    seed: int | None = None,
-    changes: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting: lr=0.05.")] = None,
-    config: Annotated[Path | None, Option(help="A TOML file of settings, which options override.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
-    overwrite: Overwrite = False,
-    classes: Classes = None,
-    bit_depth: BitDepth = None,
-    skip_unreadable: SkipUnreadable = False,
-    device: Device = None,
-) -> None:
+@command("train", TrainOptions, without=["callbacks"])
+def train(given: Given) -> None:
     """Train a backbone on a source. What is not set follows the method's published recipe."""
-    options = {name: value for name, value in locals().items() if value is not None and value is not False}
-    settings: dict[str, Any] = parse_pairs(options.pop("changes", []))
+    settings = parse_pairs(given.pop("settings", []))
     for name in settings.keys() & {"data", "out"}:
         raise InputError(f"--{name} is given already: leave out --set {name}={settings[name]}.")
-    for name in settings.keys() & {"resume", "overwrite", "skip_unreadable"}:
-        settings[name] = checked(name, settings[name], bool)
-    fsl_fast.train(**{**settings, **options})
+    switched_on = {name: value for name, value in given.items() if value is not False}
+    fsl_fast.train(**{**settings, **switched_on})
 
 
-@app.command("eval")
-def evaluate(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help="A run folder, a checkpoint, or timm/NAME.")],
-    data: Annotated[list[Path], Option(help="Class folders, a public dataset, or a path,label table.")],
-    out: Annotated[Path, Option(help="The results folder. What it holds is kept, and continued.")],
-    head: Annotated[list[str] | None, Option(help=f"By default the model's own; or {HEADS}")] = None,
-    adapter: Annotated[list[str] | None, Option(help=ADAPTERS)] = None,
-    views: Annotated[list[str] | None, Option(help="none, standard, chestx, or a list such as S,SRJH,CJ.")] = None,
-    way: int = 5,
-    shot: list[int] = [5],  # noqa: B006 (typer reads the default, and nothing changes it)
-    query: int = 15,
-    imbalance: Annotated[
-        float | None,
-        Option(metavar="ALPHA", help="Query proportions from a Dirichlet distribution: 2 is usual; 0 is one class."),
-    ] = None,
-    episodes: int = 600,
-    image_size: ImageSize = None,
-    seed: int = 0,
-    classes: Classes = None,
-    bit_depth: BitDepth = None,
-    skip_unreadable: SkipUnreadable = False,
-    precision: Annotated[str, Option(help="bfloat16 embeds faster where the hardware has it.")] = "float32",
-    device: Device = None,
-) -> None:
+@command("eval", EvalOptions)
+def evaluate(given: Given) -> None:
     """Evaluate every combination on shared episodes. --data, --head, --adapter, --views and --shot may repeat."""
-    _show(fsl_fast.evaluate(**locals()))
+    from fsl_fast.reports.terminal import print_results
+
+    print_results(fsl_fast.evaluate(**given))
+
+
+@command("embed", EmbedOptions)
+def embed(given: Given) -> None:
+    """Write each image's feature vector, with its path and its label, to a file that NumPy reads and `eval` takes."""
+    fsl_fast.embed(**given)
+
+
+@command("study", StudyOptions)
+def study(given: Given) -> None:
+    """Train, evaluate and report a whole table. If any of it fails, the rest is done and the exit status is 2."""
+    from fsl_fast.reports.terminal import print_tables
+
+    done = fsl_fast.study(**{**given, "changes": parse_pairs(given.get("changes", []))})
+    print_tables([replace(table, lines=[[*map(with_flags, line)] for line in table.lines]) for table in done.sheets])
+    raise typer.Exit(2 if done.failures and not given["dry_run"] else 0)
+
+
+@command("analyze", AnalyzeOptions)
+def analyze(given: Given) -> None:
+    """Measure features on each target: KL from the source, D1, V and r; plot t-SNE, and KL against accuracy."""
+    from fsl_fast.reports.analysis import analysis_tables
+    from fsl_fast.reports.terminal import print_tables
+
+    print_tables(analysis_tables(fsl_fast.analyze(**given)))
 
 
 @app.command()
 def download(
-    name: Annotated[str, Argument(help="A public dataset, such as eurosat.")],
-    out: Annotated[Path, Option(help="The folder to download into.")],
+    name: Annotated[str, typer.Argument(help="A public dataset, such as eurosat.")],
+    out: Annotated[Path, typer.Option(help="The folder to download into.")],
 ) -> None:
     """Fetch a public dataset through torchvision, and print the path to give as --data."""
     print(fsl_fast.download(name, out))
 
 
-@app.command()
-def import_weights(
-    file: Annotated[Path, Argument(help="LibFewShot's emb_func_best.pth or model_best.pth.")],
-    out: Annotated[Path, Option(help="The checkpoint to write.")],
-    backbone: Annotated[str | None, Option(help="What weights cannot show: conv64f:slope=0.2,pools=3.")] = None,
-    image_size: Annotated[int, Option(help="The size that it was trained at.")] = 84,
-    test_resize: Annotated[
-        int | None, Option(help="Resize to this before the centre crop. By default LibFewShot's: 96 for a size of 84.")
-    ] = None,
-    overwrite: Overwrite = False,
-) -> None:
+@command("import-weights", ImportOptions)
+def import_weights(given: Given) -> None:
     """Turn a Conv64F, ResNet12 or ResNet18 trained in LibFewShot into a checkpoint."""
-    print(fsl_fast.import_weights(**locals()))
+    print(fsl_fast.import_weights(**given))
 
 
 @app.command()

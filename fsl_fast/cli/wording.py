@@ -8,7 +8,7 @@ from functools import cache
 
 import typer
 
-from fsl_fast.cli.verbs import app
+from fsl_fast.cli.commands import app
 
 OPTION = re.compile(r"`([a-z][a-z0-9_.]*)(?:=([^`]*))?`")
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
+from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from fsl_fast.common.errors import InputError, unknown
 
 # A number's annotation holds its test and the words for it. A bare int or float must not be negative.
 Count = Annotated[int, lambda value: value >= 1, "a whole number, 1 or more"]
+Integer = Annotated[int, lambda _: True, "a whole number"]  # of either sign and any size
 Positive = Annotated[float, lambda value: value > 0, "a number above 0"]
 Fraction = Annotated[float, lambda value: value < 1, "a number from 0 to under 1"]
 _WORDS = {int: "a whole number, 0 or more", float: "a number, 0 or more", bool: "true or false", str: "text"}
@@ -48,6 +51,30 @@ def parse_spec(spec: str) -> tuple[str, dict[str, Any]]:
     return name.strip(), parse_pairs(filter(None, pairs.split(",")))
 
 
+class Form(NamedTuple):
+    """What an option's annotation says."""
+
+    checked: Any  # the hint by which one value is checked; None for a path, a module or a collection
+    plain: type  # the type of one value on the command line
+    several: bool
+    optional: bool
+
+
+def form_of(hint: Any) -> Form:
+    members = _members(hint)
+    single = [member for member in members if get_origin(member) not in (Sequence, Mapping) and member is not NoneType]
+    several = any(get_origin(member) is Sequence and _members(get_args(member)[0]) == single for member in members)
+    if not single or any(get_origin(member) is os.PathLike for member in single):
+        return Form(None, Path, several, NoneType in members)
+    (one,) = single
+    plain = str if get_origin(one) is Literal else (get_args(one) or [one])[0]
+    return Form(one, plain, several, NoneType in members)
+
+
+def _members(hint: Any) -> list[Any]:
+    return list(get_args(hint)) if get_origin(hint) in (Union, UnionType) else [hint]
+
+
 def checked(name: str, value: Any, hint: Any) -> Any:
     """`value`, or the text of it, as the type that `hint` names."""
     if get_origin(hint) in (Union, UnionType):
@@ -67,9 +94,9 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         raise InputError(f"{name} must be {words}, not '{value}'.") from None
     if kind is str:
         return converted
-    if not (0 <= converted < math.inf and allowed(converted)):
+    if not (converted < math.inf and (converted >= 0 or hint is Integer) and allowed(converted)):
         raise InputError(f"{name} must be {words}, not '{value}'.")
-    if converted > (largest := LARGEST_SEED if name == "seed" else LARGEST[kind]):
+    if hint is not Integer and converted > (largest := LARGEST_SEED if name == "seed" else LARGEST[kind]):
         raise InputError(f"{name} must be at most {largest}, not '{value}'.")
     return converted
 

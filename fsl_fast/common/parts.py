@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fsl_fast.common.options import complete
+from fsl_fast.common.provenance import outside_sources, plugin_record, settings_digest
 
 
 class Part(nn.Module):
@@ -24,12 +25,18 @@ class Part(nn.Module):
     # recorded, so that the part keeps its digest.
     unrecorded: ClassVar[dict[str, Any]] = {}
 
+    has_unstated_settings = False  # whether its options do not say how it was built, as when it wraps a user's module
+
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "options": self.options}
+        """What builds it again. A user's part also names its module, for the message when that is missing."""
+        return {"name": self.name, "options": self.options, **plugin_record(self)}
 
     def digest(self) -> str:
         """Of everything that decides the part's output."""
-        digest = hashlib.sha256(json.dumps(self.describe(), sort_keys=True).encode())
+        decisive = {key: self.describe()[key] for key in ("name", "options")}
+        if self.has_unstated_settings or outside_sources(self):
+            decisive["code"] = [outside_sources(self), settings_digest(self)]
+        digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode())
         for key, tensor in self.state_dict().items():
             digest.update(key.encode())
             digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -33,7 +33,15 @@ BY_HAND = {
 
 
 def download(name: str, out: PathLike) -> Path:
-    """Fetch a dataset into the folder `name` under `out`, unless it is there, and return that folder."""
+    """Fetch a dataset into the folder `name` under `out`, unless it is there, and return that folder.
+
+    Args:
+        name: One of the public datasets. For those that cannot be fetched, the error says where to get them.
+        out: The data root.
+
+    Example:
+        fsl_fast.download("eurosat", "data")
+    """
     layout = look_up("dataset", name, LAYOUTS)
     if name not in FETCHED:
         raise InputError(

@@ -14,11 +14,12 @@ import numpy as np
 from PIL import Image
 
 from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.job_options import Decoding, Reading
 from fsl_fast.common.progress import logger
 from fsl_fast.data.names import near_names, refuse_near_names
 from fsl_fast.data.scanning import Scan, digest, pixel_digest, scan_files
 from fsl_fast.images import Preprocessing
-from fsl_fast.images.reading import check_bit_depth, decode, read_bytes
+from fsl_fast.images.reading import decode, read_bytes, refuse_dark_set
 
 
 class Packed(NamedTuple):
@@ -46,7 +47,7 @@ class ImageSet:
     entries: tuple[Entry, ...]
     duplicates: int  # dropped copies
     skipped: tuple[str, ...]  # the files that were left out, each with what is wrong with it
-    bit_depth: int | None
+    decoding: Decoding
     kept_pixels: dict[Preprocessing, dict[str, np.ndarray]] | None = None  # by digest; see `keeping_pixels`
     features: np.ndarray | None = None  # [M,D], where the set was read from a file of features
 
@@ -97,7 +98,7 @@ class ImageSet:
         # Features are cached under the digest, so new pixels must never pass under the old one.
         if digest(content) != entry.scan.content:
             raise InputError(f"{entry.origin} has changed since it was checked. Run the command again.")
-        return decode(content, entry.origin, self.bit_depth)[0]
+        return decode(content, entry.origin, self.decoding)[0]
 
 
 _acceptors: ContextVar[tuple[Callable[[str], bool], ...]] = ContextVar("acceptors", default=())
@@ -116,25 +117,35 @@ def accepting(is_stored: Callable[[str], bool]) -> Iterator[None]:
         _acceptors.reset(token)
 
 
-def gather(
-    name: str, members: Members, bit_depth: int | None, skip_unreadable: bool, *, public: bool = False
-) -> ImageSet:
-    """Check the members, and report whatever is left out.
+def gather(name: str, members: Members, reading: Reading, *, public: bool = False) -> ImageSet:
+    """Check the members, and report whatever is left out."""
+    return arrange(name, *scan_members(name, members, reading), reading, public=public)
 
-    An image in two classes is refused. It is left out of both with `skip_unreadable`, and from a `public` dataset,
-    whose files are not the user's to mend.
-    """
-    entries, faults = _check(name, members, bit_depth)
-    if faults and not (skip_unreadable and entries):
+
+def scan_members(name: str, members: Members, reading: Reading) -> tuple[list[Entry], list[str]]:
+    """The readable images, and what is wrong with each that is skipped."""
+    entries, faults = _check(name, members, Decoding.of(reading))
+    if faults and not (reading.skip_unreadable and entries):
         remedy = "Mend or remove them, or pass `skip_unreadable=True`" if entries else "Check the path and the files"
         total = len(faults) + len(entries)
         raise InputError(f"{len(faults)} of the {total} images of {name} cannot be read. {remedy}:{listing(faults)}")
     if faults:
         logger.warning(f"{name}: skipped {len(faults)} unreadable images:{listing(faults)}")
-    check_bit_depth((entry.scan.peak for entry in entries), bit_depth)
+    refuse_dark_set((entry.scan.peak for entry in entries), reading)
+    if emptied := sorted(members.keys() - {entry.label for entry in entries}):
+        logger.warning(f"{name}: left out {len(emptied)} classes that have no usable image:{listing(emptied)}")
+    return entries, faults
 
+
+def arrange(name: str, entries: list[Entry], faults: list[str], reading: Reading, *, public: bool = False) -> ImageSet:
+    """In order, and without copies.
+
+    An image in two classes is refused. It is left out of both with `skip_unreadable`, and from a `public` dataset,
+    whose files are not the user's to mend.
+    """
+    decoding = Decoding.of(reading)
     entries.sort(key=lambda entry: (entry.label, entry.scan.pixels, entry.origin))
-    images, clashes = _without_copies(name, entries, faults, bit_depth), _clashes(entries)
+    images, clashes = _without_copies(name, entries, faults, decoding), _clashes(entries)
     labels = {entry.label for entry in entries}
     if (clashes or near_names(labels)) and any(is_stored(images.fingerprint) for is_stored in _acceptors.get()):
         offenders = [*clashes.values(), *map(" / ".join, near_names(labels))]
@@ -146,15 +157,17 @@ def gather(
         refuse_near_names(labels, name)
         if clashes:
             entries = [entry for entry in entries if entry.scan.pixels not in clashes]
-            _report_clashes(name, list(clashes.values()), leave_out=public or skip_unreadable, all_clash=not entries)
-            images = _without_copies(name, entries, [*faults, *clashes.values()], bit_depth)
+            _report_clashes(
+                name, list(clashes.values()), leave_out=public or reading.skip_unreadable, all_clash=not entries
+            )
+            images = _without_copies(name, entries, [*faults, *clashes.values()], decoding)
     _report_copies(name, entries)
-    if emptied := sorted(members.keys() - images.classes):
-        logger.warning(f"{name}: left out {len(emptied)} classes that have no usable image:{listing(emptied)}")
+    if emptied := sorted(labels - {*images.classes}):
+        logger.warning(f"{name}: left out {len(emptied)} classes that have no image of their own:{listing(emptied)}")
     return images
 
 
-def _check(name: str, members: Members, bit_depth: int | None) -> tuple[list[Entry], list[str]]:
+def _check(name: str, members: Members, decoding: Decoding) -> tuple[list[Entry], list[str]]:
     entries, files, faults = [], [], []
     for label, sources in members.items():
         for source in sources:
@@ -162,7 +175,7 @@ def _check(name: str, members: Members, bit_depth: int | None) -> tuple[list[Ent
                 entries.append(Entry(label, source.origin, Scan("", pixel_digest(source.pixels), None), source.pixels))
             else:
                 files.append((label, source))
-    for (label, path), scan in zip(files, scan_files([path for _, path in files], bit_depth, name), strict=True):
+    for (label, path), scan in zip(files, scan_files([path for _, path in files], decoding, name), strict=True):
         if isinstance(scan, Scan):
             entries.append(Entry(label, path, scan))
         else:
@@ -177,9 +190,9 @@ def _by_pixels(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     return alike
 
 
-def _without_copies(name: str, entries: Sequence[Entry], skipped: Sequence[str], bit_depth: int | None) -> ImageSet:
+def _without_copies(name: str, entries: Sequence[Entry], skipped: Sequence[str], decoding: Decoding) -> ImageSet:
     kept = tuple(copies[0] for copies in _by_pixels(entries).values())
-    return ImageSet(name, kept, len(entries) - len(kept), tuple(skipped), bit_depth)
+    return ImageSet(name, kept, len(entries) - len(kept), tuple(skipped), decoding)
 
 
 def _clashes(entries: Iterable[Entry]) -> dict[str, str]:

@@ -24,7 +24,11 @@ def as_list(indices: Indices) -> list[int]:
 
 
 def load_pixels(images: ImageSet, indices: Indices, preprocessing: Preprocessing) -> Tensor:
-    """uint8 [n, 3, size, size]."""
+    """The images at `indices`, resized and cropped, as uint8 [n, 3, size, size].
+
+    Example:
+        batch = normalise(load_pixels(images, range(8), preprocessing), preprocessing)
+    """
     rows = as_list(indices)
     batch = np.empty((len(rows), 3, preprocessing.size, preprocessing.size), dtype=np.uint8)
     for place, pixels in enumerate(read_pixels(images, rows, preprocessing)):

@@ -17,6 +17,7 @@ import numpy as np
 import PIL
 
 from fsl_fast.common.files import cache_folder, trim
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.data.workers import in_processes, in_threads
 from fsl_fast.images.reading import UnreadableImage, decode, read_bytes
 
@@ -45,7 +46,7 @@ def pixel_digest(pixels: np.ndarray) -> str:
     return hasher.hexdigest()[:32]
 
 
-def scan_files(paths: Sequence[str], bit_depth: int | None, title: str) -> list[Scan | UnreadableImage]:
+def scan_files(paths: Sequence[str], decoding: Decoding, title: str) -> list[Scan | UnreadableImage]:
     """For each file its digests, or what is wrong with it."""
 
     def hash_file(path: str) -> str:
@@ -53,14 +54,14 @@ def scan_files(paths: Sequence[str], bit_depth: int | None, title: str) -> list[
 
     def decode_file(path: str) -> Scan:
         content = read_bytes(path)
-        image, peak = decode(content, path, bit_depth)
+        image, peak = decode(content, path, decoding)
         return Scan(digest(content), pixel_digest(np.asarray(image)), peak)
 
     contents = list(in_threads(_or_its_fault(hash_file), paths, f"Reading {title}"))
-    known = _recall([content for content in contents if isinstance(content, str)], bit_depth)
+    known = _recall([content for content in contents if isinstance(content, str)], decoding)
     new = [path for path, content in zip(paths, contents, strict=True) if content not in known]
     decoded = dict(zip(new, in_processes(_or_its_fault(decode_file), new, f"Checking {title}"), strict=True))
-    _remember([scan for scan in decoded.values() if isinstance(scan, Scan)], bit_depth)
+    _remember([scan for scan in decoded.values() if isinstance(scan, Scan)], decoding)
     return [
         known[content] if isinstance(content, str) and content in known else decoded[path]
         for path, content in zip(paths, contents, strict=True)
@@ -82,9 +83,9 @@ def _checksum(scan: Scan) -> int:
     return zlib.crc32(repr(tuple(scan)).encode())
 
 
-def _recall(contents: Sequence[str], bit_depth: int | None) -> dict[str, Scan]:
+def _recall(contents: Sequence[str], decoding: Decoding) -> dict[str, Scan]:
     known = {}
-    with _forgiving(bit_depth), closing(_connect(bit_depth)) as store:
+    with _forgiving(decoding), closing(_connect(decoding)) as store:
         for start in range(0, len(contents), KEYS_A_QUERY):
             keys = contents[start : start + KEYS_A_QUERY]
             rows = store.execute(f"SELECT * FROM scans WHERE content IN ({','.join('?' * len(keys))})", keys)
@@ -95,19 +96,19 @@ def _recall(contents: Sequence[str], bit_depth: int | None) -> dict[str, Scan]:
     return known
 
 
-def _remember(scans: Sequence[Scan], bit_depth: int | None) -> None:
+def _remember(scans: Sequence[Scan], decoding: Decoding) -> None:
     if scans:
-        with _forgiving(bit_depth), closing(_connect(bit_depth)) as store, store:
+        with _forgiving(decoding), closing(_connect(decoding)) as store, store:
             store.executemany("REPLACE INTO scans VALUES (?, ?, ?, ?)", [(*scan, _checksum(scan)) for scan in scans])
-        trim(_store_path(bit_depth).parent, MOST_BYTES)
+        trim(_store_path(decoding).parent, MOST_BYTES)
 
 
-def _store_path(bit_depth: int | None) -> Path:
-    return cache_folder() / "scans" / f"v{READER_VERSION}-pillow{PIL.__version__}-{bit_depth or 16}bit.sqlite"
+def _store_path(decoding: Decoding) -> Path:
+    return cache_folder() / "scans" / f"v{READER_VERSION}-pillow{PIL.__version__}-{decoding.bit_depth or 16}bit.sqlite"
 
 
-def _connect(bit_depth: int | None) -> sqlite3.Connection:
-    path = _store_path(bit_depth)
+def _connect(decoding: Decoding) -> sqlite3.Connection:
+    path = _store_path(decoding)
     path.parent.mkdir(parents=True, exist_ok=True)
     store = sqlite3.connect(path, timeout=LOCK_WAIT_SECONDS)
     store.execute("CREATE TABLE IF NOT EXISTS scans (content TEXT PRIMARY KEY, pixels, peak, checksum) WITHOUT ROWID")
@@ -115,11 +116,11 @@ def _connect(bit_depth: int | None) -> sqlite3.Connection:
 
 
 @contextmanager
-def _forgiving(bit_depth: int | None) -> Iterator[None]:
+def _forgiving(decoding: Decoding) -> Iterator[None]:
     """The store only saves time: go on without one that is locked or unwritable, and drop one that is corrupt."""
     try:
         yield
     except (OSError, ValueError, sqlite3.Error) as error:
         if getattr(error, "sqlite_errorname", None) != "SQLITE_BUSY":
             with suppress(OSError):
-                _store_path(bit_depth).unlink()
+                _store_path(decoding).unlink()

@@ -37,8 +37,8 @@ def parse_views(text: str) -> tuple[str, ...]:
     for view in views:
         if not view or not set(view) <= {*SIZING, *BATCHED}:
             raise InputError(
-                f"'{view}' in the views {text} is not a view. Give {' or '.join(PUBLISHED)}, or a list such as S,SRJH,CJ "
-                "in the letters S (scale), C (random crop), R (rotate), J (jitter) and H (mirror)."
+                f"'{view}' in the views {text} is not a view. Give {' or '.join(PUBLISHED)}, or a list such as "
+                "S,SRJH,CJ in the letters S (scale), C (random crop), R (rotate), J (jitter) and H (mirror)."
             )
     return views
 

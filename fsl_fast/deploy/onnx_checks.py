@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from PIL import Image
 
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.common.progress import bar
 from fsl_fast.deploy.onnx_graphs import Embedder, Feeds
 from fsl_fast.deploy.summary import Measured
@@ -30,12 +31,12 @@ class Trial:
     expected: list[np.ndarray]
 
 
-def sample_images(paths: Sequence[str], bit_depth: int | None) -> list[Image.Image]:
+def sample_images(paths: Sequence[str], decoding: Decoding) -> list[Image.Image]:
     """Evenly spaced, and so from every class, among those that can still be read."""
     images = []
     for place in np.linspace(0, len(paths) - 1, min(len(paths), MOST_IMAGES)).round().astype(int):
         with suppress(UnreadableImage):
-            images.append(read_image(paths[place], bit_depth))
+            images.append(read_image(paths[place], decoding))
             images[-1].thumbnail((LONGEST_SIDE, LONGEST_SIDE))
     return images
 

@@ -12,54 +12,47 @@ import torch
 from fsl_fast import ops
 from fsl_fast.classifier.file import is_classifier, read_classifier
 from fsl_fast.common.errors import InputError
-from fsl_fast.common.files import PathLike, atomic
-from fsl_fast.common.options import Count, checked
+from fsl_fast.common.files import atomic
+from fsl_fast.common.job_options import Decoding, takes
 from fsl_fast.common.outputs import output_file
 from fsl_fast.common.progress import logger
 from fsl_fast.deploy import onnx_checks, onnx_int8_search
 from fsl_fast.deploy.onnx_graphs import ClassifierGraph, Embedder, EpisodeGraph
+from fsl_fast.deploy.options import ExportOptions
 from fsl_fast.deploy.summary import Exported, Measured
 from fsl_fast.images.finding import find_images
-from fsl_fast.store.checkpoints import load_model, model_files
+from fsl_fast.store.checkpoints import model_files
+from fsl_fast.store.models import load_model
 
 TOLERANCE, LEAST_AGREEMENT = 1e-4, 0.99  # of the float32 graph with PyTorch
 LARGEST_FILE = 2**31  # bytes that protobuf allows
 
 
-def export(
-    file: PathLike,
-    out: PathLike,
-    *,
-    episode: bool = False,
-    head: str | None = None,
-    image_size: int | None = None,
-    fixed_size: bool = False,
-    int8: bool = False,
-    images: PathLike | None = None,
-    bit_depth: int | None = None,
-    overwrite: bool = False,
-) -> Exported:
-    """A fitted classifier; or a run, a checkpoint or timm/NAME, as an embedder or an `episode` graph.
+@takes(ExportOptions)
+def export(options: ExportOptions) -> Exported:
+    """Write a fitted classifier as one ONNX file; or a model, as an embedder or an episode graph.
 
-    Naming a `head` also asks for an episode graph. With `fixed_size`, it takes only images that are already resized.
-    The check runs on `images`, or else on those of the fit that are still there, or else on made-up ones. `int8` needs
-    `images` from outside the fit, and is refused unless it keeps their labels and saves time.
+    The check runs on `images`, or else on those of the fit that are still there, or else on made-up ones.
+
+    Example:
+        fsl_fast.export("defects.safetensors", "defects.onnx")
     """
+    images, int8, decoding = options.images, options.int8, Decoding.of(options)
     if int8 and images is None:
         raise InputError(f"`int8=True` is set up and measured on real images. {onnx_int8_search.WHICH_IMAGES}")
     given = [] if images is None else find_images([images])
-    path = output_file(out, overwrite, [*model_files(file), *given])
+    path = output_file(options.out, options.overwrite, [*model_files(options.file), *given])
     with ops.backend("reference"), torch.no_grad():
-        graph = _graph(file, episode, head, checked("image_size", image_size, Count | None), fixed_size)
+        graph = _graph(options)
         fit_paths, fit_digests = [], []
         if isinstance(graph, ClassifierGraph):
             fit_paths, fit_digests = graph.classifier.support.paths, graph.classifier.support.digests
-            bit_depth = bit_depth or graph.classifier.settings["bit_depth"]
-            output_file(out, overwrite, fit_paths)
-        real = onnx_checks.sample_images(given or fit_paths, bit_depth)
+            decoding = decoding.over(graph.classifier.decoding)
+            output_file(path, options.overwrite, fit_paths)
+        real = onnx_checks.sample_images(given or fit_paths, decoding)
         if given and not real:
             raise InputError(f"No image in {images} can be read. Pass other `images`.")
-        halves = onnx_int8_search.unseen_halves(graph, given, fit_digests, bit_depth) if int8 else None
+        halves = onnx_int8_search.unseen_halves(graph, given, fit_digests, decoding) if int8 else None
         logger.info("Tracing the network.")
         network, backs = graph.network(), graph.backs()
         checked_on = real or onnx_checks.made_images()
@@ -75,9 +68,17 @@ def export(
     return Exported(path, graph.kind, _signature(whole), len(checked_on), origin, float32, quantised)
 
 
-def _graph(file: PathLike, episode: bool, head: str | None, image_size: int | None, fixed_size: bool) -> Embedder:
+def _graph(options: ExportOptions) -> Embedder:
+    file, episode, head, image_size, fixed_size = (
+        options.file,
+        options.episode,
+        options.head,
+        options.image_size,
+        options.fixed_size,
+    )
+    source = Path() if isinstance(file, torch.nn.Module) else Path(file).expanduser()
     graph: Embedder
-    if is_classifier(source := Path(file).expanduser()):
+    if is_classifier(source):
         if episode or head or image_size:
             raise InputError(f"{file} was fitted with its head and size: drop `episode=True`, `head` and `image_size`.")
         graph = ClassifierGraph(read_classifier(source, torch.device("cpu")), fixed_size=fixed_size)

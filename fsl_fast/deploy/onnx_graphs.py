@@ -215,7 +215,7 @@ class ClassifierGraph(Embedder):
         return [trace("head", self.decision, lambda *x: self.decision(x), self.blank_features(2), outputs)]
 
     def metadata(self) -> dict[str, object]:
-        fit = {"classes": self.classifier.support.classes, "bit_depth": self.classifier.settings["bit_depth"]}
+        fit = {"classes": self.classifier.support.classes, **self.classifier.decoding.values()}
         return {**super().metadata(), **fit}
 
     def expected(self, feeds: Feeds) -> Sequence[Tensor]:
@@ -244,8 +244,8 @@ class EpisodeGraph(Embedder):
         head = self.model.head
 
         def decide(labels: Tensor, classes: Tensor, support: Tensor, queries: Tensor, *bank: Tensor) -> list[Tensor]:
-            scores = head.episode([x[support] for x in bank], labels, classes.shape[0], [x[queries] for x in bank])
-            return [scores.softmax(1)]
+            episode = Episodes(support[None], labels[None], queries[None], classes.shape[0])
+            return [head(bank, episode)[0].softmax(1)]
 
         # All the counts differ, so that the exporter takes no two of them for one.
         counts = {"support_labels": torch.arange(7) % 3, "classes": torch.arange(3)}

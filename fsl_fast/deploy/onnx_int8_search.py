@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.common.progress import bar, logger
 from fsl_fast.data.scanning import pixel_digest
 from fsl_fast.deploy import onnx_checks, onnx_int8
@@ -47,12 +48,12 @@ class Candidate(NamedTuple):
     speedup: float
 
 
-def unseen_halves(graph: Embedder, paths: Sequence[str], fitted: Collection[str], bit_depth: int | None) -> Halves:
+def unseen_halves(graph: Embedder, paths: Sequence[str], fitted: Collection[str], decoding: Decoding) -> Halves:
     """Of the distinct images whose digests are not among the `fitted`."""
     seen, found = set(fitted), dict[int, np.ndarray]()
     for place in np.random.default_rng(0).permutation(len(paths)).tolist():  # a sample, if there are too many
         try:
-            image = np.asarray(read_image(paths[place], bit_depth))
+            image = np.asarray(read_image(paths[place], decoding))
         except UnreadableImage:
             continue
         if (digest := pixel_digest(image)) not in seen:

@@ -12,9 +12,11 @@ from PIL import Image, ImageDraw, ImageFont
 from sklearn.datasets import load_digits
 
 from fsl_fast.common.errors import InputError
-from fsl_fast.common.files import PathLike, atomic
+from fsl_fast.common.files import atomic
+from fsl_fast.common.job_options import takes
 from fsl_fast.common.outputs import output_folder
 from fsl_fast.common.progress import logger
+from fsl_fast.diagnostics.options import DemoOptions
 from fsl_fast.evaluation.evaluation import evaluate
 from fsl_fast.images.finding import images_under
 from fsl_fast.store.results import Row
@@ -33,8 +35,14 @@ RUNS: dict[str, dict[str, Any]] = {
 }
 
 
-def demo(out: PathLike | None = None, *, device: str | None = None) -> list[Row]:
-    """The rows of the table. The images, runs and results are kept in `out`, if it is given."""
+@takes(DemoOptions)
+def demo(options: DemoOptions) -> list[Row]:
+    """Train on printed letters with and without the projector, and return the rows of results on handwritten digits.
+
+    Example:
+        rows = fsl_fast.demo()
+    """
+    out, device = options.out, options.device
     if out is None:
         with tempfile.TemporaryDirectory() as scratch:
             return demo(scratch, device=device)
@@ -51,8 +59,8 @@ def demo(out: PathLike | None = None, *, device: str | None = None) -> list[Row]
 
 def draw_letters() -> dict[Path, Image.Image]:
     """Each image, by its path within the set."""
-    shelf = Path(matplotlib.get_data_path(), "fonts", "ttf")
-    fonts = [ImageFont.truetype(path, 48) for pattern in FONTS for path in sorted(shelf.glob(pattern))]
+    folder = Path(matplotlib.get_data_path(), "fonts", "ttf")
+    fonts = [ImageFont.truetype(path, 48) for pattern in FONTS for path in sorted(folder.glob(pattern))]
     chance, images = np.random.default_rng(0), {}
     for letter in LETTERS:
         # Some file systems take "a" and "A" for one name.

@@ -100,7 +100,7 @@ class Report:
 
 
 def doctor() -> Report:
-    """Print the report, and return it."""
+    """Check each kernel against its reference on this machine. Print the report, and return it."""
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     names, dtypes = _calls(torch.float32), dispatch.KERNEL_DTYPES
     report = Report(_facts(), [_check(name, device, dtype) for device in devices for name in names for dtype in dtypes])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,88 +12,64 @@ from torch import Tensor
 from fsl_fast.backbones import VECTOR
 from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError
-from fsl_fast.common.files import PathLike
+from fsl_fast.common.job_options import Reading, Selection, takes
 from fsl_fast.common.options import distinct
 from fsl_fast.common.outputs import output_folder
 from fsl_fast.common.progress import bar
-from fsl_fast.data import ImageSet, check_episodes, check_protocol, draws, open_images, open_source
+from fsl_fast.data import ImageSet, check_episodes, draws, open_source
+from fsl_fast.data.opening import open_selection
 from fsl_fast.evaluation import measures
-from fsl_fast.evaluation.evaluation import evaluate
-from fsl_fast.features.embedding import filled_banks
-from fsl_fast.images.preprocessing import check_side
-from fsl_fast.model import Model
+from fsl_fast.evaluation.evaluation import check_limits, evaluate, named
+from fsl_fast.evaluation.options import AnalyzeOptions, Scoring
+from fsl_fast.features.embedding import Extractor
 from fsl_fast.reports.analysis import Scatter, write_analysis
-from fsl_fast.store.checkpoints import load_model
 from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
-from fsl_fast.store.results import Row
+from fsl_fast.store.models import load_model
+from fsl_fast.store.results import AnalysisRow
 
 PLOTTED_CLASSES, PLOTTED_IMAGES = 10, 60  # a class
 PERPLEXITY = 30
-FROM_EVALUATION = ("head", "adapter", "transductive", "way", "shot", "query", "episodes", "seed", "accuracy", "ci95")
 
 
-def analyze(
-    models: PathLike | Sequence[PathLike] | Mapping[str, PathLike],
-    source: PathLike,
-    data: PathLike | Sequence[PathLike],
-    out: PathLike,
-    *,
-    head: str | None = None,
-    adapter: str | None = None,
-    way: int = 5,
-    shot: int = 5,
-    query: int = 15,
-    episodes: int = 600,
-    image_size: int | None = None,
-    seed: int = 0,
-    classes: PathLike | Sequence[str] | None = None,
-    bit_depth: int | None = None,
-    skip_unreadable: bool = False,
-    device: str | torch.device | None = None,
-) -> list[Row]:
+@takes(AnalyzeOptions)
+def analyze(options: AnalyzeOptions) -> list[AnalysisRow]:
     """A row for each model and target, with `kl`, `d1`, `v`, `r` and `accuracy`. The plots and tables go to `out`.
 
     `models` may map names to models. `classes` selects among the targets' classes, and not the source's.
-    """
-    where, folder = choose_device(device), output_folder(out)
-    named = dict(models) if isinstance(models, Mapping) else {str(model): model for model in distinct(models)}
-    if not named or not distinct(data):
-        raise InputError("An analysis needs at least one model and one `data`.")
-    check_protocol(way, shot, query, episodes)
-    check_side(image_size)
-    for model in named.values():
-        load_model(model, image_size)  # a wrong name is refused before the images are read
-    reading: dict[str, Any] = {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable}
-    with continuing(folder):
-        targets = {str(path): open_images(path, classes=classes, **reading) for path in distinct(data)}
-    for images in targets.values():
-        check_episodes(images, way, shot, query)
-    training = open_source(source, **reading)[0]
 
-    rows, scatters = [], []
+    Example:
+        rows = fsl_fast.analyze(["runs/rfs", "runs/rfs-projector"], "miniimagenet", "eurosat", "analysis")
+    """
+    device, folder = choose_device(options.device), output_folder(options.out)
+    models = dict(options.models) if isinstance(options.models, Mapping) else named(distinct(options.models))
+    if not models or not distinct(options.data):
+        raise InputError("An analysis needs at least one model and one `data`.")
+    check_limits(options, [options.shot])
+    for source in models.values():
+        load_model(source, options.image_size)  # a wrong name is refused before the images are read
+    with continuing(folder):
+        targets = {str(path): open_selection(path, options) for path in distinct(options.data)}
+    for images in targets.values():
+        check_episodes(images, options.way, options.shot, options.query)
+    training = open_source(options.source, Selection(**options.values(Reading)))[0]
+
+    rows, scatters, seed = [], [], options.seed
     with claim(folder):
-        shape: dict[str, Any] = {"way": way, "shot": shot, "query": query, "episodes": episodes, "seed": seed}
-        testing: dict[str, Any] = {"head": head, "adapter": adapter, "image_size": image_size, "classes": classes}
+        sources = named(distinct(list(models.values())))
         scored = evaluate(
-            list(named.values()), list(targets), device=where, out=folder / "results", **shape, **testing, **reading
+            [*sources.values()], [*targets], out=folder / "results", device=device, **options.values(Scoring)
         )
-        results = {(row["rerun"]["models"], row["rerun"]["data"]): row for row in scored}
-        for name, path in named.items():
-            model = load_model(path, image_size, where)
-            origin = measures.fit_gaussian(_features(model, training, name))
+        results = {(sources[row["model"]], row["rerun"]["data"]): row for row in scored}
+        for name, source in models.items():
+            extractor = Extractor(load_model(source, options.image_size, device))
+            origin = measures.fit_gaussian(_features(extractor, training, name))
             for target, images in targets.items():
-                features, result = _features(model, images, name), results[str(path), target]
-                rows.append(
-                    {
-                        "model": name,
-                        "data": result["data"],
-                        "source": training.name,
-                        "kl": measures.kl_divergence(origin, measures.fit_gaussian(features)),
-                        **measures.spread(features, torch.from_numpy(images.labels))._asdict(),
-                        **{field: result[field] for field in FROM_EVALUATION},
-                    }
-                )
+                features, result = _features(extractor, images, name), results[source, target]
+                kl = measures.kl_divergence(origin, measures.fit_gaussian(features))
+                spread = measures.spread(features, torch.from_numpy(images.labels))._asdict()
+                found: Any = {**result, "model": name, "source": training.name, "kl": kl, **spread}
+                rows.append(cast(AnalysisRow, {field: found[field] for field in AnalysisRow.__annotations__}))
                 chosen = plotted(images, seed)
                 scatters.append((name, result["data"], features[chosen], [images.entries[i].label for i in chosen]))
         with bar("t-SNE", len(scatters)) as advance:
@@ -105,11 +81,9 @@ def analyze(
     return rows
 
 
-def _features(model: Model, images: ImageSet, name: str) -> Tensor:
+def _features(extractor: Extractor, images: ImageSet, name: str) -> Tensor:
     """Every image's vector, from the bank that `eval` fills too."""
-    needs, title = (VECTOR,), f"{name} on {images.name}"
-    with filled_banks(model, images, range(len(images)), [needs], title, cached=True) as banks:
-        features = banks[needs].features()[0][[banks[needs].rows[digest] for digest in images.digests]]
+    (features,) = extractor.of_set(images, range(len(images)), (VECTOR,), f"{name} on {images.name}", cached=True)
     if not features.isfinite().all():
         raise InputError(f"{name} gives features that are not finite on {images.name}: its weights are damaged.")
     return features

@@ -6,7 +6,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, repeat
 
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fsl_fast import backbones, distributed
 from fsl_fast.adapt import Adapter, SupportSet
-from fsl_fast.backbones import Backbone
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.memory import fits_on, in_halves
 from fsl_fast.common.progress import bar
@@ -22,7 +21,7 @@ from fsl_fast.common.transfers import to_device
 from fsl_fast.data import ImageSet, LazyTasks, Tasks, make_views, normalise
 from fsl_fast.data.sampling import block_length, blocks
 from fsl_fast.features.bank import Bank
-from fsl_fast.features.embedding import embed, filled_banks
+from fsl_fast.features.embedding import Extractor, joined
 from fsl_fast.heads import Head
 from fsl_fast.heads.base import compact
 from fsl_fast.model import Model
@@ -106,7 +105,9 @@ def run_trials(
         remaining = sum(len(trial.tasks) - trial.done for trial in trials)
         wanted = [trial.head.needs for trial in trials]
         with (
-            filled_banks(model, images, _images_used(images, trials), wanted, title, cached) as banks,
+            Extractor(model, distributed.team()).banks(
+                images, _images_used(images, trials), wanted, title, cached
+            ) as banks,
             bar(title and f"{title}: scoring", remaining) as advance,
         ):
             for trial in trials:
@@ -184,15 +185,16 @@ def _from_pixels(
     prepared = _prepared(model, images, own_episodes, adapter, views)
 
     @torch.no_grad()
-    def score(index: int, pixels: Tensor, frozen: Backbone) -> dict[int, Tensor]:
+    def score(index: int, pixels: Tensor, extractor: Extractor) -> dict[int, Tensor]:
         """By each trial's place, for those that lack this episode."""
         heads = {place: trial.head for place, trial in enumerate(trials) if trial.done <= index}
-        needs = [head.needs for head in heads.values()]
-        banks = [embed(frozen, view, model.preprocessing, needs, model.precision) for view in pixels]
+        needs = joined(head.needs for head in heads.values())
+        banks = [dict(zip(needs, extractor.of_pixels(view, needs), strict=True)) for view in pixels]
         drawn = tasks[index : index + 1].episodes
-        episode = Episodes(places[0], drawn.labels, places[1], drawn.ways, drawn.seeds).to(frozen.device)
+        episode = Episodes(places[0], drawn.labels, places[1], drawn.ways, drawn.seeds).to(extractor.device)
         return {
-            place: head.over_views([bank[head.needs] for bank in banks], episode).cpu() for place, head in heads.items()
+            place: head.over_views([[bank[need] for need in head.needs] for bank in banks], episode).cpu()
+            for place, head in heads.items()
         }
 
     with bar(title, len(tasks), first) as advance:
@@ -210,8 +212,8 @@ def _prepared(
     episodes: Iterator[Episodes],
     adapter: Adapter | None,
     views: Sequence[str],
-) -> Iterator[tuple[Tensor, Backbone]]:
-    """Each episode's views of its support and then its queries, and the frozen backbone that is to embed them."""
+) -> Iterator[tuple[Tensor, Extractor]]:
+    """Each episode's views of its support and then its queries, and what is to embed them."""
     backbone, preprocessing, device = model.backbone, model.preprocessing, model.backbone.device
 
     def seed_of(episode: Episodes) -> int:
@@ -223,7 +225,7 @@ def _prepared(
         return make_views(images, rows, views, preprocessing, seed_of(episode), device)
 
     if adapter is None:
-        yield from zip(map(draw, episodes), repeat(backbones.freeze(backbone)))
+        yield from zip(map(draw, episodes), repeat(Extractor(model)))
         return
 
     waiting: deque[Tensor] = deque()  # the pixels of the episodes that the adapter has taken, and not yet answered for
@@ -237,4 +239,4 @@ def _prepared(
         return SupportSet(support, labels, episode.ways, seed_of(episode), queries)
 
     for adapted in adapter.each(backbone, map(support_set, episodes)):
-        yield waiting.popleft(), backbones.freeze(adapted)
+        yield waiting.popleft(), Extractor(replace(model, backbone=adapted))

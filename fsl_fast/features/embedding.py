@@ -1,29 +1,28 @@
-"""Images -> features, each image once."""
+"""The one route from images to features."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from itertools import chain, islice
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fsl_fast import backbones, distributed
-from fsl_fast.backbones import Backbone, Feature
+from fsl_fast import backbones
+from fsl_fast.backbones import VECTOR, Backbone, Feature
 from fsl_fast.common.memory import in_halves
 from fsl_fast.common.progress import bar
+from fsl_fast.common.team import ALONE, Team
 from fsl_fast.common.transfers import on_host, stack_on
 from fsl_fast.data import ImageSet, normalise
 from fsl_fast.data.pixels import read_pixels
 from fsl_fast.features.bank import Bank, open_bank
-from fsl_fast.images import Preprocessing
 from fsl_fast.model import Model
 
 Needs = tuple[Feature, ...]
-Precision = Literal["float32", "bfloat16"]
 
 CPU_BATCH_PIXELS = 16 * 84**2  # few enough for the maps to stay in the cache
 GPU_BATCH_PIXELS = 128 * 224**2  # enough to hide the launches behind the work, on the fastest GPUs
@@ -39,79 +38,90 @@ def batch_size(size: int, device: torch.device) -> int:
     return max(1, pixels // size**2)
 
 
-@torch.no_grad()
-def embed(
-    frozen: Backbone, pixels: Tensor, preprocessing: Preprocessing, wanted: Sequence[Needs], precision: str = "float32"
-) -> dict[Needs, list[Tensor]]:
-    """The features of uint8 images for several heads, from shared passes."""
-    features, device = list(dict.fromkeys(feature for needs in wanted for feature in needs)), frozen.device
-
-    def extract(start: int, stop: int) -> list[Tensor]:
-        images = normalise(pixels[start:stop].to(device), preprocessing)
-        images = images.contiguous(memory_format=torch.channels_last)
-        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-            return [feature.to(images.dtype) for feature in frozen.extract(images, features)]
-
-    batches, count = [], batch_size(preprocessing.size, device)
-    for start in range(0, len(pixels), count):
-        batches += in_halves(extract, start, min(start + count, len(pixels)))
-    joined = dict(zip(features, map(torch.cat, zip(*batches, strict=True)), strict=True))
-    return {needs: [joined[feature] for feature in needs] for needs in wanted}
+def joined(wanted: Iterable[Needs]) -> Needs:
+    """What several heads need, each feature once, so that they share their passes."""
+    return tuple(dict.fromkeys(chain(*wanted)))
 
 
-def in_batches(images: Iterator[np.ndarray], count: int, device: torch.device) -> Iterator[Tensor]:
-    """uint8 [count, 3, size, size] on the device, from images [size, size, 3]."""
-    while some := list(islice(images, count)):
-        yield stack_on(device, some).permute(0, 3, 1, 2)
+class Extractor:
+    """A model's features. Every verb gets them here, and every method ends in `of_pixels`."""
 
+    def __init__(self, model: Model, team: Team = ALONE) -> None:
+        self.model, self.team, self.device = model, team, model.backbone.device
+        self.batch = batch_size(model.preprocessing.size, self.device)
 
-@contextmanager
-def filled_banks(
-    model: Model, images: ImageSet, indices: Sequence[int], wanted: Sequence[Needs], title: str | None, cached: bool
-) -> Iterator[dict[Needs, Bank]]:
-    """A bank for each of `wanted` that holds the images at `indices`. Only what the cache lacks is embedded."""
-    backbone, preprocessing = model.backbone, model.preprocessing
-    identity = f"{backbone.digest()} {preprocessing} {backbone.device.type} {model.precision}" if cached else None
-    with ExitStack() as stack:
-        banks = {
-            needs: stack.enter_context(
-                open_bank(identity and f"{identity} {needs}", backbone.shapes(needs, preprocessing.size))
-            )
-            for needs in dict.fromkeys(wanted)
-        }
-        missing = {
-            needs: set().union(*distributed.gather(bank.missing([images.digests[i] for i in indices])))
-            for needs, bank in banks.items()
-        }
-        lacking = [needs for needs in banks if missing[needs]]
-        if todo := [i for i in indices if any(images.digests[i] in missing[needs] for needs in lacking)]:
-            with bar(title and f"{title}: embedding", len(todo)) as advance:
-                for some, features in _embedded(model, images, todo, tuple(dict.fromkeys(chain(*lacking)))):
-                    for needs in lacking:
-                        banks[needs].add([images.digests[i] for i in some], [features[one] for one in needs])
-                    advance(len(some))
-        yield banks
+    @cached_property
+    def frozen(self) -> Backbone:
+        return backbones.freeze(self.model.backbone)
 
+    @torch.no_grad()
+    def of_pixels(self, pixels: Tensor, needs: Needs) -> list[Tensor]:
+        """From uint8 images [n, 3, size, size]. They stay on the device."""
 
-def _embedded(
-    model: Model, images: ImageSet, indices: list[int], needs: Needs
-) -> Iterator[tuple[list[int], dict[Feature, Tensor]]]:
-    """Some of the indices at a time, with their features on the CPU.
+        def extract(start: int, stop: int) -> list[Tensor]:
+            images = normalise(pixels[start:stop].to(self.device), self.model.preprocessing)
+            images = images.contiguous(memory_format=torch.channels_last)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.precision == "bfloat16"):
+                return [feature.to(images.dtype) for feature in self.frozen.extract(images, needs)]
 
-    Processes take the very batches that one would, so that the rounding is the same. Each gets all the features, since
-    machines need not share a cache.
-    """
-    frozen, preprocessing, device = backbones.freeze(model.backbone), model.preprocessing, model.backbone.device
-    step = batch_size(preprocessing.size, device) * (4 if device.type == "cpu" else 1)
-    chunks = [indices[first : first + step] for first in range(0, len(indices), step)]
-    own_chunks = chunks[distributed.rank() :: distributed.size()]
-    if device.type == "cpu":  # decoding ahead would take cores from the network, whose threads wait for each other
+        batches = []
+        for start in range(0, len(pixels), self.batch):
+            batches += in_halves(extract, start, min(start + self.batch, len(pixels)))
+        return [torch.cat(feature) for feature in zip(*batches, strict=True)]
+
+    def of_stream(self, images: Iterator[np.ndarray], needs: Needs, count: int = 0) -> Iterator[list[Tensor]]:
+        """From uint8 images [size, size, 3], a batch or `count` of them at a time."""
+        while some := list(islice(images, count or self.batch)):
+            yield self.of_pixels(stack_on(self.device, some).permute(0, 3, 1, 2), needs)
+
+    def of_set(self, images: ImageSet, indices: Sequence[int], needs: Needs, title: str, cached: bool) -> list[Tensor]:
+        """From the images at `indices`, by way of the cache. They are on the CPU."""
+        with self.banks(images, indices, [needs], title, cached) as banks:
+            rows = [banks[needs].rows[images.digests[index]] for index in indices]
+            return [feature[rows] for feature in banks[needs].features()]
+
+    @contextmanager
+    def banks(
+        self, images: ImageSet, indices: Sequence[int], wanted: Sequence[Needs], title: str | None, cached: bool
+    ) -> Iterator[dict[Needs, Bank]]:
+        """A bank for each of `wanted` that holds the images at `indices`. Only what the cache lacks is embedded."""
+        model, identity = self.model, None
+        if cached and images.has_pixels:
+            identity = f"{model.backbone.digest()} {model.preprocessing} {self.device.type} {model.precision}"
+        with ExitStack() as stack:
+            banks, missing = {}, {}
+            for needs in dict.fromkeys(wanted):
+                shapes = model.backbone.shapes(needs, model.preprocessing.size)
+                bank = banks[needs] = stack.enter_context(open_bank(identity and f"{identity} {needs}", shapes))
+                missing[needs] = set().union(*self.team.gather(bank.missing([images.digests[i] for i in indices])))
+            lacking = [needs for needs in banks if missing[needs]]
+            if todo := [i for i in indices if any(images.digests[i] in missing[needs] for needs in lacking)]:
+                with bar(title and f"{title}: embedding", len(todo)) as advance:
+                    for some, features in self._shared_out(images, todo, joined(lacking)):
+                        for needs in lacking:
+                            banks[needs].add([images.digests[i] for i in some], [features[one] for one in needs])
+                        advance(len(some))
+            yield banks
+
+    def _shared_out(
+        self, images: ImageSet, indices: list[int], needs: Needs
+    ) -> Iterator[tuple[list[int], dict[Feature, Tensor]]]:
+        """Some of the indices at a time, with their features on the CPU.
+
+        Processes take the very batches that one would, so that the rounding is the same. Each gets all the features,
+        since machines need not share a cache.
+        """
+        if images.features is not None:
+            yield indices, {VECTOR: torch.from_numpy(images.features[indices])}
+            return
+        preprocessing, (rank, processes, gather) = self.model.preprocessing, self.team
+        step = self.batch * (4 if self.device.type == "cpu" else 1)
+        chunks = [indices[first : first + step] for first in range(0, len(indices), step)]
+        own_chunks = chunks[rank::processes]
+        if self.device.type != "cpu":  # on a CPU, decoding ahead would take cores from the network's threads
+            own_chunks = [list(chain(*own_chunks))]
         decoded = chain.from_iterable(read_pixels(images, chunk, preprocessing) for chunk in own_chunks)
-    else:
-        decoded = chain(read_pixels(images, list(chain(*own_chunks)), preprocessing))
-    batches = in_batches(decoded, step, device)
-    own = on_host((embed(frozen, pixels, preprocessing, [needs], model.precision)[needs] for pixels in batches), device)
-    for first in range(0, len(chunks), distributed.size()):
-        shares = distributed.gather(next(own, []))
-        for chunk, features in zip(chunks[first : first + distributed.size()], shares, strict=False):
-            yield chunk, dict(zip(needs, features, strict=True))
+        own = on_host(self.of_stream(decoded, needs, step), self.device)
+        for first in range(0, len(chunks), processes):
+            for chunk, features in zip(chunks[first : first + processes], gather(next(own, [])), strict=False):
+                yield chunk, dict(zip(needs, features, strict=True))

@@ -6,6 +6,7 @@ from typing import Any
 
 from fsl_fast.common.errors import look_up
 from fsl_fast.common.parts import build
+from fsl_fast.common.plugins import Registry
 from fsl_fast.heads.base import Head
 from fsl_fast.heads.bd_cspn import BDCSPN
 from fsl_fast.heads.can import CAN
@@ -32,7 +33,7 @@ from fsl_fast.heads.tuned import Tuned
 
 __all__ = ["HEADS", "TRANSDUCTIVE_FORMS", "Head", "create"]
 
-HEADS: dict[str, type[Head]] = {
+_BUILT_IN: dict[str, type[Head]] = {
     "prototype": Prototype,
     "logistic": Logistic,
     "ridge": Ridge,
@@ -58,6 +59,7 @@ HEADS: dict[str, type[Head]] = {
     "pt-map": PTMAP,
     "transductive-mix-ridge": TransductiveMixRidge,
 }
+HEADS = Registry("head", _BUILT_IN)
 TRANSDUCTIVE_FORMS = {"mix-ridge": "transductive-mix-ridge"}  # each takes the options of its inductive head
 
 

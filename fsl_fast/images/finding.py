@@ -18,7 +18,7 @@ OTHER_SUFFIXES = (
     *(".txt", ".md", ".rst", ".rtf", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".html", ".log", ".url", ".lnk"),
     *(".json", ".jsonl", ".xml", ".xmp", ".aae", ".yaml", ".yml", ".toml", ".ini", ".db", ".cache", ".md5"),
     *(".zip", ".tar", ".gz", ".tgz", ".rar", ".7z", ".py", ".ipynb", ".sh", ".mat", ".mov", ".mp4", ":zone.identifier"),
-    *(".safetensors", ".onnx", ".tex"),
+    *(".safetensors", ".onnx", ".npz", ".tex"),
 )
 USUAL_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
 SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -69,6 +69,10 @@ class Preprocessing:
             raise InputError(f"The image size must be between 1 and the resize ({self.resize}), not {self.size}.")
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
             raise InputError(f"Normalisation needs three means and three positive stds, not {self.mean}, {self.std}.")
+
+    def at_size(self, size: int | None) -> Preprocessing:
+        """For another size of input, cropping the same share of the image."""
+        return self if size is None else replace(self, size=size, resize=round(size * self.resize / self.size))
 
     def pixels(self, image: Image.Image) -> np.ndarray:
         """uint8 [size, size, 3]."""

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
+from fsl_fast.common.job_options import Decoding
 
 MAX_PIXELS = 250_000_000  # of a file
 # Pillow's own limit would turn away a phone's 200-megapixel photo.
@@ -37,12 +38,9 @@ class UnreadableImage(InputError):
     """The file cannot be taken as an image."""
 
 
-def read_image(path: PathLike, bit_depth: int | None = None) -> Image.Image:
-    """The upright 8-bit RGB image in a file, with any transparency laid on white.
-
-    `bit_depth` is the number of bits in use in a 16-bit file; the default is all 16.
-    """
-    return decode(read_bytes(path), str(path), bit_depth)[0]
+def read_image(path: PathLike, decoding: Decoding) -> Image.Image:
+    """The upright 8-bit RGB image in a file, with any transparency laid on white."""
+    return decode(read_bytes(path), str(path), decoding)[0]
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -52,12 +50,10 @@ def read_bytes(path: PathLike) -> bytes:
         raise UnreadableImage(f"{path}: {error.strerror}") from error
 
 
-def decode(content: bytes | Image.Image, name: str, bit_depth: int | None = None) -> tuple[Image.Image, int | None]:
-    """What `read_image` gives and, for a 16-bit file, its largest value, which `check_bit_depth` wants."""
-    if bit_depth is not None and not 8 <= bit_depth <= 16:
-        raise InputError(f"`bit_depth` must be between 8 and 16, not {bit_depth}.")
+def decode(content: bytes | Image.Image, name: str, decoding: Decoding) -> tuple[Image.Image, int | None]:
+    """What `read_image` gives and, for a 16-bit file, its largest value, which `refuse_dark_set` wants."""
     try:
-        return _decode(_open(io.BytesIO(content)) if isinstance(content, bytes) else content, bit_depth or 16)
+        return _decode(_open(io.BytesIO(content)) if isinstance(content, bytes) else content, decoding)
     except UnidentifiedImageError as error:
         assert isinstance(content, bytes)
         raise UnreadableImage(f"{name}: {_describe_foreign(content)}") from error
@@ -89,9 +85,9 @@ def has_16_bits(path: PathLike) -> bool:
         return False
 
 
-def check_bit_depth(peaks: Iterable[int | None], bit_depth: int | None) -> None:
+def refuse_dark_set(peaks: Iterable[int | None], decoding: Decoding) -> None:
     """Refuse 16-bit files that would all come out nearly black. One dark file among bright ones proves nothing."""
-    if bit_depth is not None:
+    if decoding.bit_depth is not None:
         return
     dark = 0
     for peak in peaks:  # which may be decoded on demand, so the first bright one ends the search
@@ -133,7 +129,8 @@ def _is_deep(opened: Image.Image) -> bool:
     return opened.mode.startswith("I") or any(mark in str(t.args) for t in tiles for mark in (";16B", ";16L", ";16N"))
 
 
-def _decode(opened: Image.Image, bit_depth: int) -> tuple[Image.Image, int | None]:
+def _decode(opened: Image.Image, decoding: Decoding) -> tuple[Image.Image, int | None]:
+    bit_depth = decoding.bit_depth or 16
     if opened.width * opened.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     tags = getattr(opened, "tag_v2", {})

@@ -8,14 +8,20 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.files import PathLike
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.images.finding import find_images
-from fsl_fast.images.reading import DECODER_ERRORS, UnreadableImage, check_bit_depth, decode, has_16_bits, read_bytes
+from fsl_fast.images.reading import DECODER_ERRORS, UnreadableImage, decode, has_16_bits, read_bytes, refuse_dark_set
+
+OneImage: TypeAlias = PathLike | Image.Image | ArrayLike
+Images: TypeAlias = OneImage | Iterable[OneImage]  # a path may be a folder, and an array a batch
 
 CHANNELS = (1, 3, 4)
 _CALLERS_IMAGES = threading.Lock()  # one may be listed twice, and Pillow decodes it in place on first use
@@ -25,14 +31,14 @@ class Source(NamedTuple):
     name: str  # the path, or the place in the caller's list
     held: Any = None  # a PIL image, an array or a tensor; None for a file
 
-    def read(self, bit_depth: int | None) -> tuple[Image.Image, int | None]:
+    def read(self, decoding: Decoding) -> tuple[Image.Image, int | None]:
         """As `images.decode`, so that an image in memory is treated as its file would be."""
         if self.held is None:
-            return decode(read_bytes(self.name), self.name, bit_depth)
+            return decode(read_bytes(self.name), self.name, decoding)
         if not isinstance(self.held, Image.Image):
-            return decode(_from_array(self.held, self.name), self.name, bit_depth)
+            return decode(_from_array(self.held, self.name), self.name, decoding)
         with _CALLERS_IMAGES:
-            return decode(_readable(self.held, self.name), self.name, bit_depth)
+            return decode(_readable(self.held, self.name), self.name, decoding)
 
     def may_have_16_bits(self) -> bool:
         return has_16_bits(self.name) if self.held is None else "uint8" not in str(getattr(self.held, "dtype", ""))
@@ -58,15 +64,15 @@ def list_sources(images: Any) -> list[Source]:
     return sources
 
 
-def check_sources(sources: Iterable[Source], bit_depth: int | None) -> None:
+def check_sources(sources: Iterable[Source], decoding: Decoding) -> None:
     """Refuse a set of 12-bit images before the long work, decoding as few as will tell."""
 
     def peaks() -> Iterator[int | None]:
         for source in filter(Source.may_have_16_bits, sources):
             with suppress(UnreadableImage):  # it is named when it is read
-                yield source.read(bit_depth)[1]
+                yield source.read(decoding)[1]
 
-    check_bit_depth(peaks(), bit_depth)
+    refuse_dark_set(peaks(), decoding)
 
 
 def _readable(image: Image.Image, name: str) -> Image.Image:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fsl_fast.common.plugins import Registry
 from fsl_fast.methods.anil import ANIL
 from fsl_fast.methods.base import Batch, EpisodeBatch, Method
 from fsl_fast.methods.baseline import Baseline, BaselinePlusPlus
@@ -16,7 +17,7 @@ from fsl_fast.methods.mct import MCT
 from fsl_fast.methods.mtl import MTL
 from fsl_fast.methods.projector import PROJECTORS, Projector
 from fsl_fast.methods.protonet import ProtoNet
-from fsl_fast.methods.recipe import EpisodicRecipe, Recipe
+from fsl_fast.methods.recipe import BatchRecipe, EpisodicRecipe, Recipe
 from fsl_fast.methods.relationnet import RelationNet
 from fsl_fast.methods.rfs import RFS
 from fsl_fast.methods.tmhfs import TMHFS
@@ -26,6 +27,7 @@ __all__ = [
     "METHODS",
     "PROJECTORS",
     "Batch",
+    "BatchRecipe",
     "EpisodeBatch",
     "EpisodicRecipe",
     "Method",
@@ -34,7 +36,7 @@ __all__ = [
     "settings_of_run",
 ]
 
-METHODS: dict[str, type[Method[Any]]] = {
+_BUILT_IN: dict[str, type[Method[Any]]] = {
     "baseline": Baseline,
     "baseline++": BaselinePlusPlus,
     "rfs": RFS,
@@ -52,9 +54,11 @@ METHODS: dict[str, type[Method[Any]]] = {
     "tpn": TPN,
     "ldp-net": LDPNet,
 }
+METHODS = Registry("method", _BUILT_IN)
 
 
 def settings_of_run(training: dict[str, Any]) -> dict[str, Any]:
     """All that a checkpoint's `training` record was made with, including settings that are newer than the record."""
     recorded = training["settings"]
-    return {**METHODS[recorded["method"]].recipe_type.former_defaults, **recorded}
+    kind = METHODS.get(recorded["method"])  # a run can be evaluated without the plug-in that trained it
+    return {**(kind.recipe_type.former_defaults if kind else {}), **recorded}

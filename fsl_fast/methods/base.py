@@ -41,6 +41,23 @@ class EpisodeBatch(Batch):
 
 
 class Method(nn.Module, Generic[R]):
+    """A loss that trains a backbone, and the head and adapter that it is tested with.
+
+    A new one sets `recipe_type`, whose fields are its settings, and defines `build` and `loss`. To add a term to an
+    existing one, subclass that and define `extra_loss`.
+
+    Args:
+        backbone: The network to train.
+        recipe: The run's settings, of the class `recipe_type`.
+        classes: How many the source has.
+
+    Example:
+        @fsl_fast.register("short-protonet")
+        class ShortVectors(fsl_fast.methods.ProtoNet):
+            def extra_loss(self, features, batch):
+                return 0.01 * features.square().mean()
+    """
+
     recipe_type: ClassVar[type[Recipe]]
     default_backbone = "resnet12"
     projects: Feature = VECTOR
@@ -94,7 +111,7 @@ class Method(nn.Module, Generic[R]):
         """What a step descends: `loss`, under the recipe's perturbations."""
         recipe = self.recipe
         if not isinstance(recipe, EpisodicRecipe):
-            return self.loss(batch)
+            return self(batch)
         if recipe.ata:
             rate = recipe.ata_rate * len(batch.episodes)  # the loss is the episodes' mean, and each ascends its own
             with evaluating(self), full_precision(batch.images):
@@ -102,12 +119,23 @@ class Method(nn.Module, Generic[R]):
                 images = ata.ascend(lambda x: self.loss(replace(batch, images=x)), images, rate, recipe.ata_steps)
             batch = replace(batch, images=images)
         if not recipe.fwt:
-            return self.loss(batch)
+            return self(batch)
         noisy = fwt.perturbed(self.backbone, recipe.fwt_scale, recipe.fwt_shift)
         return functional_call(self, {f"backbone.{name}": value for name, value in noisy.items()}, (batch,))
 
     def forward(self, batch: Any) -> Tensor:
-        return self.loss(batch)
+        """`loss`, and `extra_loss` on the features that it has already made."""
+        if type(self).extra_loss is Method.extra_loss:
+            return self.loss(batch)
+        made: list[Tensor] = []
+        with self.projector.register_forward_hook(lambda module, inputs, output: made.append(output)):
+            loss = self.loss(batch)
+        whole = [features for features in made if features.requires_grad and len(features) == len(batch.images)]
+        return loss + self.extra_loss(whole[0] if len(whole) == 1 else self.embed(batch.images), batch)
+
+    def extra_loss(self, features: Tensor, batch: Any) -> Tensor:
+        """A term to add to `loss`. `features` are those of `embed`, with a row for each of `batch.images`."""
+        raise NotImplementedError
 
     def after_step(self) -> None:
         """Update what follows the weights without a gradient."""

@@ -56,6 +56,9 @@ class Recipe:
     def steps_per_epoch(self, images: int) -> int:
         raise NotImplementedError
 
+    def total_steps(self, images: int) -> int:
+        return self.steps_per_epoch(images) * self.epochs if self.steps is None else self.steps
+
     def make_optimizer(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
         shared: dict[str, Any] = {"weight_decay": self.weight_decay, "fused": parameters[0].is_cuda or None}
         if self.optimizer == "adam":

@@ -50,6 +50,9 @@ def backend(name: str) -> Iterator[None]:
     "reference" is plain PyTorch. "native" is the kernel, unchecked, and raises where there is none. "auto", the default
     unless FSL_FAST_BACKEND says otherwise, is the kernel where there is one. On a GPU it must first agree with the
     reference on a call of the same class, and not be clearly slower.
+
+    >>> with ops.backend("reference"):
+    ...     logits = ops.prototype_logits(bank, episodes)
     """
     before, _choice.backend = _choice.backend, _known(name)
     try:

@@ -13,6 +13,7 @@ from PIL import Image
 from fsl_fast.common.cores import thread_limit
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.files import PathLike
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.images.preprocessing import resized
 from fsl_fast.runtime.predictor import BatchOutcome, Predictor
 
@@ -31,16 +32,23 @@ def open_session(model: Path | bytes, threads: int = 0, providers: Sequence[str]
 class Classifier(Predictor):
     """The ONNX file that `fsl-fast export` made of a fitted classifier.
 
-    `bit_depth` defaults to that of the fit. `providers` are onnxruntime's execution providers.
+    Args:
+        path: The file.
+        threads: How many onnxruntime takes; by default one for each core.
+        providers: onnxruntime's execution providers.
+        **decoding: `bit_depth`, as `predict` takes it. By default it is that of the fit.
+
+    Example:
+        Classifier("defects.onnx").predict(["a.jpg", "b.jpg"])
     """
 
     def __init__(
         self,
         path: PathLike,
         *,
-        bit_depth: int | None = None,
         threads: int = 0,
         providers: Sequence[str] = ("CPUExecutionProvider",),
+        **decoding: int | None,
     ) -> None:
         try:
             self.session = open_session(Path(path).expanduser(), threads, providers)
@@ -58,7 +66,8 @@ class Classifier(Predictor):
         if int(metadata["format"]) > FORMAT:
             raise InputError(f"{path} has format {metadata['format']}, which is newer than this fsl_fast: upgrade it.")
         self.classes_ = np.array(json.loads(metadata["classes"]))
-        self.bit_depth = json.loads(metadata["bit_depth"]) if bit_depth is None else bit_depth
+        of_fit = Decoding(**{name: json.loads(metadata[name]) for name in Decoding.hints() if name in metadata})
+        vars(self).update(Decoding(**decoding).over(of_fit).values())
         self.side = json.loads(metadata["preprocessing"])["resize"]
 
     def prepare(self, image: Image.Image) -> np.ndarray:

@@ -6,15 +6,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
 from fsl_fast.common.cores import limited
 from fsl_fast.common.errors import InputError, listing
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.images.reading import UnreadableImage
-from fsl_fast.images.sources import Source, check_sources, list_sources
+from fsl_fast.images.sources import Images, Source, check_sources, list_sources
 
 T = TypeVar("T")
 
@@ -67,7 +68,11 @@ class Predictor:
     """`X` is a list of paths, PIL images, arrays or tensors; a stack of them; one of them; or a folder."""
 
     classes_: np.ndarray
-    bit_depth: int | None
+
+    @property
+    def decoding(self) -> Decoding:
+        """Its options are attributes of their own, as scikit-learn wants them."""
+        return Decoding.of(self)
 
     def prepare(self, image: Image.Image) -> np.ndarray:
         """The uint8 pixels that `predict_batches` takes."""
@@ -83,14 +88,15 @@ class Predictor:
             for start in range(0, len(sources), DECODED_AT_ONCE):
                 yield from pool.map(read, sources[start : start + DECODED_AT_ONCE])
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Images) -> np.ndarray:
+        """A label for each image: paths, PIL images, arrays or tensors, or one of them, or a folder."""
         return self.assess(X).labels
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Images) -> np.ndarray:
         """[images, classes], in the order of `classes_`."""
         return self.assess(X).probabilities
 
-    def assess(self, X: Any) -> Predictions:
+    def assess(self, X: Images) -> Predictions:
         """Labels, probabilities, and which images are unlike every class."""
         predictions = self.assess_readable(list_sources(X))
         predictions.raise_for_unreadable()
@@ -98,7 +104,7 @@ class Predictor:
 
     def assess_readable(self, sources: Sequence[Source], advance: Callable[[], None] = lambda: None) -> Predictions:
         """Goes on past what cannot be read."""
-        check_sources(sources, self.bit_depth)
+        check_sources(sources, self.decoding)
         return Predictions.joined(self.assess_batches(sources, advance))
 
     def assess_batches(self, sources: Sequence[Source], advance: Callable[[], None]) -> Iterator[Predictions]:
@@ -108,10 +114,11 @@ class Predictor:
         """
         waiting: deque[str] = deque()  # the paths that `predict_batches` has taken, and not yet answered for
         unreadable: list[str] = []
+        decoding = self.decoding
 
         def read(source: Source) -> np.ndarray | str:
             try:
-                return self.prepare(source.read(self.bit_depth)[0])
+                return self.prepare(source.read(decoding)[0])
             except UnreadableImage as fault:
                 return str(fault)
 

@@ -16,6 +16,9 @@ from fsl_fast import adapt, backbones, heads
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.parts import Part
+from fsl_fast.common.plugins import Registry
+from fsl_fast.common.progress import logger
+from fsl_fast.common.provenance import outside_sources
 from fsl_fast.images import Preprocessing
 from fsl_fast.model import Model, fill
 from fsl_fast.store import tensor_file
@@ -23,6 +26,8 @@ from fsl_fast.store import tensor_file
 KIND = "checkpoint"
 BEST, LAST = "best.safetensors", "last.safetensors"
 WHAT_A_MODEL_IS = "A model is a run folder, a checkpoint file, timm/NAME, or a Hugging Face id or folder."
+
+REGISTRIES: dict[str, Registry[Any]] = {"backbone": backbones.BACKBONES, "head": heads.HEADS, "adapter": adapt.ADAPTERS}
 
 P = TypeVar("P", bound=Part)
 
@@ -39,7 +44,11 @@ def restore_part(
     path: Path, description: Mapping[str, Any], tensors: Mapping[str, Tensor], role: str, create: Callable[..., P]
 ) -> P:
     """The backbone, head or adapter of a checkpoint or a classifier, with its weights and in eval mode."""
-    part = create(description[role]["name"], **description[role]["options"])
+    stored = description[role]
+    REGISTRIES[role].require(stored["name"], stored.get("plugin"), path)
+    part = create(stored["name"], **stored["options"])
+    if "plugin" in stored and stored["plugin"]["source"] != outside_sources(part):
+        logger.warning(f"The code of the {role} '{stored['name']}' has changed since {path} was written.")
     fill(part, tensor_file.section(tensors, role), f"{path} is damaged")
     return part.eval()
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fsl_fast import distributed
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PARTIAL, atomic, writing
 from fsl_fast.images.finding import LOCK
@@ -18,15 +17,7 @@ from fsl_fast.images.finding import LOCK
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other jobs from writing to it. The processes of one job enter and leave together."""
-    with ExitStack() as stack:
-        distributed.by_leader(lambda: stack.enter_context(_locked(folder)))
-        yield
-        distributed.wait()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other jobs from writing to it."""
     try:
         with suppress(FileNotFoundError):
             (folder / LOCK).stat()  # of a loop of links, or of a file, mkdir would say only that it exists

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fsl_fast import backbones, heads
 from fsl_fast.backbones import Backbone
 from fsl_fast.backbones.base import IMAGENET
-from fsl_fast.backbones.module import at_size, wrap
+from fsl_fast.backbones.module import wrap
 from fsl_fast.backbones.repository import exists, find_repository
 from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError
@@ -84,7 +84,7 @@ def load_model(source: ModelSource, image_size: int | None = None, device: torch
         model = _from_name(str(source), image_size)
     for part in model.parts().values():
         part.to(device)
-    return replace(model, preprocessing=at_size(model.preprocessing, image_size))
+    return model.at_size(image_size)
 
 
 def _from_path(path: Path, image_size: int | None) -> Model:
@@ -126,6 +126,6 @@ def _from_name(spec: str, image_size: int | None) -> Model:
 
 
 def _with_default_head(backbone: Backbone) -> Model:
-    preprocessing = getattr(backbone, "preprocessing", None) or at_size(IMAGENET, PAPERS_SIZES.get(backbone.name))
+    preprocessing = getattr(backbone, "preprocessing", None) or IMAGENET.at_size(PAPERS_SIZES.get(backbone.name))
     # Nothing trained the lengths of its vectors to mean anything, as ProtoNet's loss would have.
     return Model(backbone.eval(), preprocessing, heads.create("prototype", metric="cosine"))

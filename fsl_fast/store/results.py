@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from fsl_fast import distributed
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import atomic
 from fsl_fast.store.folders import append_lines, each_line, write_lines
@@ -87,6 +86,26 @@ def mean_and_interval(values: Sequence[float]) -> tuple[float, float]:
     return statistics.fmean(values), 1.96 * statistics.pstdev(values) / math.sqrt(len(values))
 
 
+def with_figures(heading: Heading, per_episode: list[float]) -> Row:
+    accuracy, interval = mean_and_interval(per_episode)
+    return {**heading, "per_episode": per_episode, "accuracy": accuracy, "ci95": interval}
+
+
+def accuracies_by_key(rows: Sequence[Row]) -> dict[str, list[float]]:
+    """The work that the rows hold. Of one key, fewer episodes are the start of more."""
+    return {row["key"]: row["per_episode"] for row in sorted(rows, key=lambda row: row["episodes"])}
+
+
+def add_row(stored: list[Row], row: Row) -> Row:
+    """Add it, unless its work is listed under the same names. The listed row is returned."""
+    names = "key", "episodes", "model", "data", "head", "adapter", "views"
+    for old in stored:
+        if all(old.get(name) == row.get(name) for name in names):
+            return {**old, "rerun": row["rerun"]}  # the old paths may be from another working directory
+    stored.append(row)
+    return row
+
+
 def read_rows(folder: Path) -> list[Row]:
     path = folder / RESULTS
     if not path.exists():
@@ -110,10 +129,10 @@ def journal_path(folder: Path, row: Heading) -> Path:
 
 
 class Journal:
-    """The predictions of episodes 0, 1, 2 and so on, one line each. Only the leader's has a file."""
+    """The predictions of episodes 0, 1, 2 and so on, one line each. Without a path, nothing is kept."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self.path = path if distributed.leads() else None
+        self.path = path
         if self.path:
             write_lines(self.path, each_line(self.path))  # drops a line that was cut short
 

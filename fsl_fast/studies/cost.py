@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -14,48 +12,16 @@ from torch import Tensor
 
 from fsl_fast import backbones
 from fsl_fast.adapt.memory import kept_for_gradient
-from fsl_fast.common.options import parse_spec
 from fsl_fast.common.parts import seeded
 from fsl_fast.data import parse_views
 from fsl_fast.evaluation import scoring
 from fsl_fast.features.embedding import batch_size
-from fsl_fast.methods import METHODS, EpisodicRecipe
+from fsl_fast.methods import EpisodicRecipe
 from fsl_fast.model import Model
 from fsl_fast.studies.plan import Job, Run
 
 USUAL_BATCH, SECONDS_TO_TIME = 128, 2
 CPU_BYTES_TO_TIME = 2**27  # of the activations that a timed batch keeps for its backward pass
-
-
-def size_of(run: Run) -> int:
-    """As `train` chooses it."""
-    if "image_size" in run.settings:
-        return run.recipe.image_size
-    if "init" in run.parents:
-        return size_of(run.parents["init"])
-    if run.backbone.startswith(backbones.TIMM):
-        return _own_size(run.backbone)
-    return 224 if run.backbone.startswith("resnet10") else run.recipe.image_size
-
-
-@cache
-def _own_size(spec: str) -> int:
-    """Of a timm model, which takes it from its options or from its published weights."""
-    name, options = parse_spec(spec)
-    with seeded(0, torch.device("cpu")):
-        network: Any = backbones.create(name, pretrained=False, **options)
-    return network.preprocessing.size
-
-
-def untrained(run: Run, classes: int, device: torch.device) -> Model:
-    """The model that the run will make, but for its weights. Building it refuses what the run would refuse."""
-    kind, (name, options) = METHODS[run.settings["method"]], parse_spec(run.backbone)
-    recipe = replace(run.recipe, image_size=size_of(run))
-    sized = {"size": recipe.image_size} if name.startswith(backbones.TIMM) else {}
-    with seeded(0, torch.device("cpu")):
-        backbone = backbones.create(name, pretrained=False, **{**kind.backbone_options(name), **options, **sized})
-        method = kind(backbone, recipe, classes).to(device)
-    return Model(backbone, recipe.preprocessing(), method.head, method.adapter)
 
 
 class Prices:
@@ -75,12 +41,10 @@ class Prices:
                 self.known[key] = _time(model.backbone, size, larger)
         return self.known[key]
 
-    def training(self, run: Run, model: Model, images: int, validation: int) -> float:
-        recipe: Any = run.recipe
+    def training(self, run: Run, recipe: Any, model: Model, images: int, validation: int) -> float:
+        """`recipe` is the run's, as it will be trained."""
         train, embed = self.per_image(model, model.preprocessing.size)
-        natural = recipe.steps_per_epoch(images)
-        steps = natural * recipe.epochs if recipe.steps is None else recipe.steps
-        epochs = recipe.epochs if recipe.steps is None or "epochs" in run.settings else math.ceil(steps / natural)
+        steps, epochs = recipe.total_steps(images), recipe.epochs
         episode = recipe.way * (recipe.shot + recipe.query)
         each = train * (1 + recipe.ata_steps if getattr(recipe, "ata", False) else 1)
         each += embed * (("teacher" in run.parents) + any(need.mirrored for need in model.head.needs))
@@ -88,7 +52,7 @@ class Prices:
         if model.adapter and model.adapter.name == "maml":  # each inner step is differentiated twice
             each += 3 * train * recipe.inner_steps * recipe.shot / (recipe.shot + recipe.query)
             inner = recipe.test_steps * recipe.way * recipe.shot * train + episode * embed
-            check = bool(validation) * min(recipe.val_episodes, steps * recipe.episodes_per_step) * inner
+            check = recipe.val_episodes * inner if validation else 0
         if not isinstance(recipe, EpisodicRecipe):
             return steps * min(images, recipe.batch) * each + epochs * check
         first = recipe.pretrain and "init" not in run.parents
@@ -96,21 +60,21 @@ class Prices:
 
     def evaluation(self, job: Job, model: Model, images: int) -> float:
         """`images` is the size of the target. What a head or an adapter would refuse is refused here."""
-        size, options = job.options.get("image_size", model.preprocessing.size), job.options
-        model = replace(model, preprocessing=replace(model.preprocessing, size=size, resize=size))
+        size, options = job.shared.image_size or model.preprocessing.size, job.shared
+        model = model.at_size(size)
         adapter, heads = model.choose_adapter(job.adapter), list(map(model.choose_head, job.heads))
-        if (asked := (job.run, job.adapter, *job.heads, size, options["way"])) not in self.checked:
+        if (asked := (job.run, job.adapter, *job.heads, size, options.way)) not in self.checked:
             for head in heads:
-                scoring.check(model, head, adapter, options["way"])
+                scoring.check(model, head, adapter, options.way)
             self.checked.add(asked)
         train, embed = self.per_image(model, size)
         embed *= 1 + any(need.mirrored for head in heads for need in head.needs)
-        drawn = sum(options["episodes"] * options["way"] * (shot + options["query"]) for shot in job.shots)
+        drawn = sum(options.episodes * options.way * (shot + options.query) for shot in job.shots)
         if adapter is None and job.views == "none":
             return embed * min(drawn, images)
         views = 1 if job.views == "none" else len(parse_views(job.views))
         passes = adapter.options.get("epochs", adapter.options.get("steps", 0)) if adapter else 0
-        return views * (drawn * embed + passes * options["episodes"] * options["way"] * sum(job.shots) * train)
+        return views * (drawn * embed + passes * options.episodes * options.way * sum(job.shots) * train)
 
 
 def _largest_batch(backbone: backbones.Backbone, size: int) -> int:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
 from fsl_fast.common.errors import InputError
-from fsl_fast.data import ImageSet, check_episodes, open_images, open_source
+from fsl_fast.common.job_options import Selection
+from fsl_fast.data import ImageSet, check_episodes, open_source
+from fsl_fast.data.opening import open_selection
+from fsl_fast.evaluation.options import Scoring
 from fsl_fast.studies.plan import Plan
-from fsl_fast.studies.recipe import READING, Section
 
 
 class DataRoot:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.opened: dict[str, ImageSet | InputError] = {}
+        self.opened: dict[tuple[str, Selection], ImageSet | InputError] = {}
 
     def path(self, name: str) -> Path:
         path = self.root / Path(name).expanduser()
@@ -24,29 +25,28 @@ class DataRoot:
         return path
 
     def source(self, plan: Plan) -> tuple[ImageSet, ImageSet | None]:
-        return open_source(self.path(plan.source), **plan.reading)
+        return open_source(self.path(plan.source), Selection(**plan.reading.values()))
 
-    def target(self, name: str, options: Section) -> ImageSet:
-        reading = {key: value for key, value in options.items() if key in READING}
-        key = json.dumps([name, reading], sort_keys=True)
+    def target(self, name: str, options: Scoring) -> ImageSet:
+        key = name, Selection.of(options)
         if key not in self.opened:
             try:
-                self.opened[key] = open_images(self.path(name), **reading)
+                self.opened[key] = open_selection(self.path(name), options)
             except InputError as error:
                 self.opened[key] = error
         if isinstance(found := self.opened[key], InputError):
             raise found
         return found
 
-    def found(self, name: str, options: Section) -> ImageSet | None:
+    def found(self, name: str, options: Scoring) -> ImageSet | None:
         with suppress(InputError):
             return self.target(name, options)
         return None
 
-    def refusal(self, name: str, shot: int, options: Section) -> str | None:
+    def refusal(self, name: str, shot: int, options: Scoring) -> str | None:
         """Why the target cannot give such episodes, if it cannot."""
         try:
-            check_episodes(self.target(name, options), options["way"], shot, options["query"], options.get("imbalance"))
+            check_episodes(self.target(name, options), options.way, shot, options.query, options.imbalance)
         except InputError as error:
             return str(error)
         return None

@@ -11,15 +11,17 @@ from typing import Any
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import atomic
 from fsl_fast.data import ImageSet
+from fsl_fast.evaluation.headings import Target, headings, systems_of
 from fsl_fast.methods import settings_of_run
+from fsl_fast.model import Model
 from fsl_fast.store import results, tensor_file
 from fsl_fast.store.checkpoints import KIND, LAST
 from fsl_fast.studies.plan import Job, Run
+from fsl_fast.training.settings import FITTED
 
 # A folder keeps its format. In format 1, table-a3 and some defaults depart from the papers' code.
 FORMAT = 2
 STUDY, RUNS, ANALYSIS = "study.json", "runs", "analysis"
-FITTED = ("epochs", "image_size", "val_way", "val_episodes")  # `train` fits their defaults to the run
 
 
 class StudyFolder:
@@ -53,18 +55,12 @@ class StudyFolder:
         step, total = training["progress"]["step"], training["total_steps"]
         return 1 - step / total if step < total or training["progress"].get("validating") else None
 
-    def holds(self, job: Job, images: ImageSet, own_head: str, own_adapter: str) -> bool:
-        """Whether each of the job's cells seems to be there. It serves the estimate: `evaluate` has the last word."""
-        rows = results.read_rows(self.results(job))
-        asked = {"imbalance": None, "precision": "float32", **job.options, "views": job.views}
-        asked |= {"adapter": job.adapter or own_adapter}
-        asked.pop("classes", None)  # the fingerprint covers them
-        found = {
-            (row["head"], row["shot"])
-            for row in rows
-            if row["data_fingerprint"] == images.fingerprint and asked.items() <= row["rerun"].items()
-        }
-        return all((head or own_head, shot) in found for head in job.heads for shot in job.shots)
+    def holds(self, job: Job, images: ImageSet, model: Model, weights: str) -> bool:
+        """Whether each of the job's cells is there, for the run's trained model and its backbone's digest."""
+        known, options = results.accuracies_by_key(results.read_rows(self.results(job))), job.options()
+        (system,) = systems_of(job.run.label, model.at_size(options.image_size), options)
+        planned = headings(system, Target(job.data, job.data, images), options, weights)
+        return all(len(known.get(heading["key"], [])) >= options.episodes for heading in planned)
 
     def write_summary(self, title: str, runs: list[Run], failures: list[tuple[str, str]]) -> None:
         content = {

@@ -6,33 +6,35 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple
 
 from fsl_fast import adapt, backbones, heads
 from fsl_fast.common.errors import InputError, look_up, unknown
-from fsl_fast.common.options import Count, as_list, checked, distinct, parse_spec
+from fsl_fast.common.job_options import Reading
+from fsl_fast.common.options import complete, distinct, parse_spec
+from fsl_fast.common.provenance import file_digest, is_outside, outside_sources
 from fsl_fast.data import parse_views
-from fsl_fast.data.sampling import check_protocol
-from fsl_fast.features.embedding import Precision
+from fsl_fast.evaluation.evaluation import check_limits
+from fsl_fast.evaluation.options import Scoring
 from fsl_fast.heads.ldp import LDP
-from fsl_fast.images.preprocessing import check_side
-from fsl_fast.methods import METHODS, Recipe
-from fsl_fast.studies.recipe import Group, Section, StudyRecipe, settings_of, with_options
-from fsl_fast.training.training import BEYOND_RECIPE, DEFAULT_METHOD, make_recipe
+from fsl_fast.images import Preprocessing
+from fsl_fast.methods import METHODS, Method, Recipe
+from fsl_fast.model import Model
+from fsl_fast.studies.recipe import Group, Section, StudyRecipe, with_options
+from fsl_fast.training.settings import (
+    BEYOND_RECIPE,
+    DEFAULT_METHOD,
+    backbone_of,
+    make_recipe,
+    method_of,
+    names_of_settings,
+    new_method,
+)
 
 PARENTS = ("init", "teacher")
 ALL_CLASSES = "all"
-# Of an evaluation or an analysis: the type of each option that takes one value.
-TYPES: dict[str, Any] = {
-    **dict.fromkeys(("way", "query", "episodes", "image_size", "bit_depth"), Count),
-    "seed": int,
-    "imbalance": float,
-    "precision": Precision,
-    "skip_unreadable": bool,
-    "name": str,
-}
-DEFAULTS: Section = {"way": 5, "query": 15, "episodes": 600, "seed": 0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +47,29 @@ class Run:
     group: Group
     defaults: Section  # where the study's are not today's; they are no part of the folder's name
 
+    def untrained(self, classes: int, images: int) -> tuple[Method[Any], Preprocessing]:
+        """As `train` will build it, but for its weights. Building it refuses what the run would refuse."""
+        start = None
+        if "init" in self.parents:
+            method, preprocessing = self.parents["init"].untrained(classes, images)
+            start = Model(method.backbone, preprocessing, method.head)
+        return new_method({**self.defaults, **self.settings}, start, classes, images, weights=False)
+
+    @cached_property
+    def outside_digests(self) -> list[str]:
+        """Of the plug-ins that it is made of, and of the user's files of weights."""
+        digests = [file_digest(path) for path in backbones.local_files(self.backbone)]
+        backbone = backbones.BACKBONES.get(backbones.parse(self.backbone)[0])
+        if is_outside(method_of(self.settings)) or (backbone and is_outside(backbone)):
+            digests += outside_sources(self.untrained(classes=2, images=2)[0])
+        return digests
+
     def folder_name(self, fingerprints: list[str]) -> str:
         """It covers all that decides the weights, so a run whose settings or images changed is another folder."""
         parents = {role: parent.folder_name(fingerprints) for role, parent in self.parents.items()}
-        digest = hashlib.sha256(json.dumps([self.settings, parents, fingerprints], sort_keys=True).encode())
-        words = f"{self.settings['method']} {parse_spec(self.backbone)[0]} {self.recipe.projector}"
+        decisive = [self.settings, parents, fingerprints, *self.outside_digests]
+        digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode())
+        words = f"{self.settings['method']} {backbones.parse(self.backbone)[0]} {self.recipe.projector}"
         return f"{re.sub(r'[^a-z0-9+]+', '-', words)}-{digest.hexdigest()[:12]}"
 
 
@@ -64,36 +84,46 @@ class Job:
     views: str
     heads: list[str | None]
     shots: list[int]
-    options: Section  # the rest of `evaluate`'s
+    shared: Scoring  # the rest of its options
 
     def __str__(self) -> str:
-        parts = [self.name or self.run.label, self.adapter, f"views {self.views}" * (self.views != adapt.NONE)]
+        parts = [self.name or self.run.label, self.adapter, None if self.views == adapt.NONE else f"views {self.views}"]
         heads = ", ".join(head or "its own head" for head in self.heads)
         return f"{', '.join(filter(None, parts))} on {self.data} ({heads}; {', '.join(map(str, self.shots))}-shot)"
 
+    def options(self) -> Scoring:
+        heads = list(filter(None, self.heads))
+        return replace(self.shared, head=heads, adapter=self.adapter, views=self.views, shot=self.shots)
+
     def cells(self) -> list[Job]:
         return [replace(self, heads=[head], shots=[shot]) for head, shot in product(self.heads, self.shots)]
+
+
+class Analysis(NamedTuple):
+    targets: list[str]
+    shot: int
+    options: Scoring
 
 
 @dataclass(frozen=True)
 class Plan:
     title: str
     source: str
-    reading: Section  # how the source's files are read
+    reading: Reading  # how the source's files are read
     runs: list[Run]  # each after those that it needs
     jobs: list[Job]
-    analysis: Section | None  # the options of `analyze`
+    analysis: Analysis | None
     adapter_options: dict[str, Section]
 
     def jobs_of(self, run: Run) -> list[Job]:
         return [job for job in self.jobs if job.run is run]
 
-    def demands(self) -> list[tuple[str, int, Section]]:
+    def demands(self) -> list[tuple[str, int, Scoring]]:
         """Each use of a target: its name, the shots, and the other options."""
-        analysed = (
-            [(name, self.analysis["shot"], self.analysis) for name in self.analysis["data"]] if self.analysis else []
-        )
-        return [(job.data, shot, job.options) for job in self.jobs for shot in job.shots] + analysed
+        uses = [(job.data, shot, job.shared) for job in self.jobs for shot in job.shots]
+        if self.analysis:
+            uses += [(name, self.analysis.shot, self.analysis.options) for name in self.analysis.targets]
+        return uses
 
     def adapter_of(self, job: Job, own: str) -> str | None:
         """The job's adapter, or else the method's `own`, with the options that the command line gave it."""
@@ -108,7 +138,7 @@ class Plan:
         return " / ".join(dict.fromkeys(other.views for other in line)) if line and one_a_target else job.views
 
 
-def make_plan(recipe: StudyRecipe, reading: Section) -> Plan:
+def make_plan(recipe: StudyRecipe, reading: Reading) -> Plan:
     for name, options in recipe.adapter_options.items():
         _check_part("adapter", with_options(name, options), adapt.ADAPTERS)
     runs: list[Run] = []
@@ -120,9 +150,9 @@ def make_plan(recipe: StudyRecipe, reading: Section) -> Plan:
     jobs = [job for run in runs for block in run.group.evaluations for job in _jobs_of(run, block, recipe.former)]
     analysis = None
     if (block := recipe.analysis) and block["data"]:
-        if len(shots := _shots_of(block)) > 1:
+        if len(shots := distinct(_scoring(block).shot)) > 1:
             raise InputError(f"An analysis takes one number of shots, not {shots}: choose it with `analyze.shot=5`.")
-        analysis = {**_typed_options(block), "shot": shots[0], "data": block["data"]}
+        analysis = Analysis(block["data"], shots[0], _scoring(block))
     plan = Plan(recipe.title, recipe.source, reading, runs, jobs, analysis, recipe.adapter_options)
     _check_limits(plan)
     return plan
@@ -133,8 +163,7 @@ def _check_limits(plan: Plan) -> None:
     for run in plan.runs:
         run.recipe.preprocessing()
     for _, shot, options in plan.demands():
-        check_protocol(options["way"], shot, options["query"], options["episodes"])
-        check_side(options.get("image_size"))
+        check_limits(options, [shot])
 
 
 def _runs_of(group: Group, earlier: list[Run], former: bool) -> list[Run]:
@@ -145,16 +174,14 @@ def _runs_of(group: Group, earlier: list[Run], former: bool) -> list[Run]:
         kind = look_up("method", method, METHODS)
         defaults = kind.recipe_type.former_defaults if former else {}
         # A setting that the method lacks, such as ProtoNet's batch, is there for the study's other methods.
-        own = {key: values for key, values in axes.items() if key in settings_of(method)}
+        own = {key: values for key, values in axes.items() if key in names_of_settings(method)}
         for values in product(*own.values()):
             given = dict(zip(own, values, strict=True))
             parents = {role: _parent(str(given.pop(role)), given, earlier) for role in PARENTS if role in given}
-            backbone = str(
-                given.get("backbone", parents["init"].backbone if "init" in parents else kind.default_backbone)
-            )
-            if not backbone.startswith(backbones.TIMM):
-                look_up("backbone", parse_spec(backbone)[0], backbones.BACKBONES)
-            recipe = make_recipe({**defaults, **given, "method": method, "backbone": backbone})[1]
+            given |= {"method": method}
+            backbone = backbone_of(given, parents["init"].backbone if "init" in parents else None)
+            backbones.check_name(backbone)
+            recipe = make_recipe({**defaults, **given, "backbone": backbone})
             typed = {key: getattr(recipe, key) for key in [*given, "projector", "seed"] if key not in BEYOND_RECIPE}
             settings = {"method": method, "backbone": backbone, **typed}
 
@@ -187,26 +214,23 @@ def _parent(name: str, child: Section, earlier: list[Run]) -> Run:
     return fitting[0]
 
 
-def _typed_options(block: Section) -> Section:
-    """The options of an [eval] or an [analyze] that take one value, checked, over their defaults."""
-    options = {**DEFAULTS, **{key: checked(key, value, TYPES[key]) for key, value in block.items() if key in TYPES}}
-    if (classes := block.get("classes", ALL_CLASSES)) != ALL_CLASSES:
-        options["classes"] = [str(name) for name in classes] if isinstance(classes, list) else str(classes)
-    return options
-
-
-def _shots_of(block: Section) -> list[int]:
-    return list(dict.fromkeys(checked("shot", shot, Count) for shot in as_list(block.get("shot", 5))))
+def _scoring(block: Section) -> Scoring:
+    """The options of an [eval] or an [analyze], checked, over their defaults."""
+    stated = {key: value for key, value in block.items() if key in Scoring.hints()}
+    classes = stated.pop("classes", ALL_CLASSES)
+    if classes != ALL_CLASSES:
+        stated["classes"] = tuple(map(str, classes)) if isinstance(classes, list) else str(classes)
+    return Scoring(**stated)
 
 
 def _jobs_of(run: Run, block: Section, former: bool) -> list[Job]:
-    options = _typed_options(block)
-    name = options.pop("name", None)
+    options, name = _scoring(block), str(block["name"]) if "name" in block else None
     if name and _axes(run.group):
         name = f"{name} ({run.label})"
-    specs: dict[str, list[Any]] = {
-        key: list(dict.fromkeys(map(str, as_list(block[key])))) if key in block else [default]
-        for key, default in (("head", None), ("adapter", None), ("views", adapt.NONE))
+    specs = {
+        "head": distinct(options.head),
+        "adapter": distinct(options.adapter),
+        "views": distinct(options.views or adapt.NONE),
     }
     for head in filter(None, specs["head"]):
         _check_part("head", head, heads.HEADS)
@@ -217,7 +241,7 @@ def _jobs_of(run: Run, block: Section, former: bool) -> list[Job]:
     for views in set(specs["views"]) - {adapt.NONE}:
         parse_views(views)
     return [
-        Job(run, name, data, adapter, views, specs["head"], _shots_of(block), options)
+        Job(run, name, data, adapter, views, specs["head"], distinct(options.shot), options)
         for adapter, views, data in product(specs["adapter"], specs["views"], block["data"])
     ]
 
@@ -236,9 +260,4 @@ def _axes(group: Group) -> list[str]:
 
 def _check_part(kind: str, spec: str, registry: dict[str, Any]) -> None:
     name, options = parse_spec(spec)
-    hints = get_type_hints(look_up(kind, name, registry).__init__, include_extras=True)
-    known = [option for option in hints if option not in ("return", "args", "kwargs")]
-    for option, value in options.items():
-        if option not in known:
-            raise unknown(f"option of {name}", option, known) if known else InputError(f"{name} has no options.")
-        checked(option, value, hints[option])
+    complete(name, look_up(kind, name, registry), options)

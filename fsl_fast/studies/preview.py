@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.model import Model
 from fsl_fast.reports.tables import Table
-from fsl_fast.studies.cost import Prices, duration, untrained
+from fsl_fast.store.models import load_model
+from fsl_fast.studies.cost import Prices, duration
 from fsl_fast.studies.data_root import DataRoot
 from fsl_fast.studies.folder import StudyFolder
 from fsl_fast.studies.plan import Plan
@@ -32,28 +34,32 @@ def preview(plan: Plan, root: DataRoot, out: Path, device: torch.device) -> tupl
     folder, prices, lines, total = StudyFolder(out, fingerprints), Prices(), [], 0.0
     for run in plan.runs:
         try:
-            model, left = untrained(run, classes, device), folder.share_left(run)
+            (method, preprocessing), left = run.untrained(classes, images), folder.share_left(run)
         except InputError as error:
             obstacles.append((run.label, str(error)))
             continue
-        training = 0.0 if left is None else left * prices.training(run, model, images, validation)
+        model = Model(method.to(device).backbone, preprocessing, method.head, method.adapter)
+        trained = load_model(folder.run(run)) if left is None else None
+        weights = trained.backbone.digest() if trained else ""
+        training = 0.0 if left is None else left * prices.training(run, method.recipe, model, images, validation)
         own_adapter, cells, waiting, testing = model.adapter.name if model.adapter else "none", 0, 0, 0.0
         for job in plan.jobs_of(run):
             job = replace(job, adapter=plan.adapter_of(job, own_adapter))
-            target = root.found(job.data, job.options)
+            target = root.found(job.data, job.shared)
             cells += len(job.cells())
-            if not (target and folder.holds(job, target, model.head.name, own_adapter)):
-                waiting += len(job.cells())
-                try:
-                    testing += prices.evaluation(job, model, len(target) if target else TARGET_IMAGES)
-                except InputError as error:
-                    obstacles.append((str(job), str(error)))
+            try:
+                if trained and target and folder.holds(job, target, trained, weights):
+                    continue
+                testing += prices.evaluation(job, model, len(target) if target else TARGET_IMAGES)
+            except InputError as error:
+                obstacles.append((str(job), str(error)))
+            waiting += len(job.cells())
         state = "done" if left is None else "to train" if left == 1 else f"{left:.0%} left"
         network = f"{run.backbone}, {model.preprocessing.size} px"
         lines.append([run.label, network, state, duration(training), f"{waiting} of {cells}", duration(testing)])
         total += training + testing
 
-    threads = f" with {torch.get_num_threads()} threads" * (device.type == "cpu")
+    threads = f" with {torch.get_num_threads()} threads" if device.type == "cpu" else ""
     notes = [
         f"About {duration(total)} in all, on {device}{threads}.",
         "The estimate counts passes through the backbone, timed just now in float32. It leaves out reading images, "

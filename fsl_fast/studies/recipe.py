@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,21 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from fsl_fast.adapt import ADAPTERS
-from fsl_fast.common.errors import InputError, look_up, unknown
+from fsl_fast.common.errors import InputError, unknown
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.options import as_list, parse_spec
+from fsl_fast.evaluation.options import Sampling, Scoring
 from fsl_fast.methods import METHODS
-from fsl_fast.training.training import BEYOND_RECIPE, DEFAULT_METHOD, LENGTH
+from fsl_fast.training.settings import DEFAULT_METHOD, LENGTH, names_of_settings
 
 Section = dict[str, Any]
 
 SHIPPED = Path(__file__).with_name("recipes")
 FORMER_RECIPES = SHIPPED / "format_1"
 SECTIONS = ("title", "source", "train", "run", "eval", "analyze")
-READING = ("classes", "bit_depth", "skip_unreadable")
-PROTOCOL = ("way", "query", "imbalance", "episodes", "seed", "image_size", "precision")
-EVAL_KEYS = ("name", "data", "head", "adapter", "views", "shot", *PROTOCOL, *READING)
-ANALYZE_KEYS = ("data", "shot", "way", "query", "episodes", "seed", *READING)
+EVAL_KEYS = ("name", "data", *Scoring.hints())
+ANALYZE_KEYS = ("data", "shot", *Sampling.hints())
 
 
 @dataclass(frozen=True)
@@ -50,13 +48,6 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
 
 
-def settings_of(method: str) -> list[str]:
-    return [
-        *BEYOND_RECIPE,
-        *(field.name for field in dataclasses.fields(look_up("method", method, METHODS).recipe_type)),
-    ]
-
-
 def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None, former: bool = False) -> StudyRecipe:
     """`recipe` is a file or a shipped recipe's name. A change is named `lr`, `eval.query` or `finetune.epochs`.
 
@@ -77,7 +68,7 @@ def read_recipe(recipe: PathLike, changes: Mapping[str, Any] | None = None, form
     if not isinstance(content.get("source"), str):
         raise InputError(f'{recipe} must begin by naming the folder to train on, as in source = "miniimagenet".')
 
-    every_setting = list(dict.fromkeys(name for method in METHODS for name in settings_of(method)))
+    every_setting = list(dict.fromkeys(name for method in METHODS for name in names_of_settings(method)))
     changed = _by_section(changes or {})
     training = _table(changed.pop("train", {}), "the changes", every_setting)
     testing = _table(changed.pop("eval", {}), "the changes to eval", [key for key in EVAL_KEYS if key != "name"])
@@ -116,7 +107,7 @@ def _refuse_idle(settings: Section, groups: list[Group]) -> None:
     methods = list(
         dict.fromkeys(str(name) for it in groups for name in as_list(it.settings.get("method", DEFAULT_METHOD)))
     )
-    known = {name for method in methods for name in settings_of(method)}
+    known = {name for method in methods for name in names_of_settings(method)}
     if idle := [name for name in settings if name not in known]:
         raise InputError(f"'{idle[0]}' is not a setting of {' or '.join(methods)}: leave it out.")
 
@@ -146,7 +137,9 @@ def _by_section(changes: Mapping[str, Any]) -> dict[str, Section]:
 
 def _overridden(settings: Section, changes: Section) -> Section:
     """A new length replaces the old one, in epochs or in steps. A new size takes with it the margin of the old."""
-    dropped = [*(LENGTH if changes.keys() & LENGTH else ()), *["test_resize"] * ("image_size" in changes)]
+    dropped = list(LENGTH) if changes.keys() & LENGTH else []
+    if "image_size" in changes:
+        dropped.append("test_resize")
     return {**{key: value for key, value in settings.items() if key not in dropped}, **changes}
 
 

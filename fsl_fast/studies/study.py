@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from fsl_fast import distributed
 from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError, listing, out_of_memory
-from fsl_fast.common.files import PathLike
+from fsl_fast.common.job_options import Reading, takes
 from fsl_fast.common.outputs import output_folder
 from fsl_fast.common.progress import logger
 from fsl_fast.evaluation.analysis import analyze
 from fsl_fast.evaluation.evaluation import evaluate
+from fsl_fast.evaluation.options import Sampling
 from fsl_fast.reports.analysis import analysis_tables
 from fsl_fast.reports.mistakes import Cell
 from fsl_fast.reports.tables import Table, result_tables
 from fsl_fast.reports.writing import PAGE, write_reports
 from fsl_fast.store import results
-from fsl_fast.store.checkpoints import load_model
 from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
-from fsl_fast.store.results import Row
+from fsl_fast.store.models import load_model
+from fsl_fast.store.results import AnalysisRow, Row
 from fsl_fast.studies.data_root import DataRoot
 from fsl_fast.studies.folder import ANALYSIS, StudyFolder, format_of, refuse_other_results
+from fsl_fast.studies.options import StudyOptions
 from fsl_fast.studies.plan import Job, Plan, Run, make_plan
 from fsl_fast.studies.preview import preview
 from fsl_fast.studies.recipe import read_recipe
@@ -41,46 +41,26 @@ class Study:
     sheets: list[Table]  # the tables, as the terminal shows them
     failures: list[tuple[str, str]]  # what is not in the tables, and why; of a dry run, what would not be
     rows: list[Row] = field(default_factory=list)
-    analysis: list[Row] = field(default_factory=list)
+    analysis: list[AnalysisRow] = field(default_factory=list)
 
 
-def study(
-    recipe: PathLike,
-    data_root: PathLike,
-    out: PathLike,
-    *,
-    dry_run: bool = False,
-    epochs: int | None = None,
-    steps: int | None = None,
-    backbone: str | None = None,
-    image_size: int | None = None,
-    episodes: int | None = None,
-    shot: int | Sequence[int] | None = None,
-    target: str | Sequence[str] | None = None,
-    changes: Mapping[str, Any] | None = None,
-    bit_depth: int | None = None,
-    skip_unreadable: bool = False,
-    device: str | torch.device | None = None,
-) -> Study:
-    """Run `recipe`, a TOML file or a shipped recipe's name, on the folders in `data_root`. What `out` holds is reused.
+@takes(StudyOptions)
+def study(options: StudyOptions) -> Study:
+    """Train, evaluate and report a whole table. A run or a cell that fails is among the result's `failures`.
 
-    The options from `epochs` to `changes` override the recipe, as in `changes={"lr": 0.05, "eval.query": 5}`.
-    A run or a cell that fails does not raise: it is among the result's `failures`.
+    Example:
+        done = fsl_fast.study("table-a1", "data", "studies/a1", epochs=10, changes={"eval.query": 5})
+        done.rows
     """
-    reading = {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable or None}
-    testing = {"episodes": episodes, "shot": shot or None, "data": target or None, **reading}
-    options: dict[str, Any] = {"epochs": epochs, "steps": steps, "backbone": backbone, "image_size": image_size}
-    options |= {f"eval.{name}": value for name, value in testing.items()}
-    given = {**(changes or {}), **{name: value for name, value in options.items() if value is not None}}
-
+    dry_run = options.dry_run
     # Absolute, since a run records its teacher's path and may be resumed from another working directory.
-    root, folder = DataRoot(Path(data_root).expanduser().absolute()), Path(out).expanduser().absolute()
+    root, folder = DataRoot(Path(options.data_root).expanduser().absolute()), Path(options.out).expanduser().absolute()
     if not dry_run:
         distributed.by_leader(lambda: output_folder(folder))
     refuse_other_results(folder)
     former = format_of(folder) == 1
-    plan = make_plan(read_recipe(recipe, given, former), {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable})
-    where = choose_device(device)
+    plan = make_plan(read_recipe(options.recipe, options.overrides(), former), Reading.of(options))
+    where = choose_device(options.device)
     if former:
         logger.info(
             f"{folder} goes on with the recipes and defaults that it was begun with. For table-a3, mct, tmhfs, mtl and "
@@ -98,7 +78,7 @@ def study(
             raise InputError(f"None of the recipe's targets can be evaluated. `dry_run=True` says more.{reasons}")
         if obstacles:
             logger.warning(f"The study goes on without the cells that these rule out:{reasons}")
-        with claim(folder):
+        with distributed.held_by_leader(lambda: claim(folder)):
             work = _Work(plan, root, StudyFolder(folder, fingerprints), where, obstacles)
             if distributed.size() > 1:
                 distributed.require_same("source images", fingerprints)
@@ -121,7 +101,7 @@ class _Work:
     failures: list[tuple[str, str]]
     trained: list[Run] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
-    analysis: list[Row] = field(default_factory=list)
+    analysis: list[AnalysisRow] = field(default_factory=list)
 
     def share_out(self) -> None:
         """Each process takes whole runs and then whole jobs, so the figures are those of one process.
@@ -185,12 +165,12 @@ class _Work:
         start = {**run.defaults, **{role: self.folder.run(parent) for role, parent in run.parents.items()}}
         if self.folder.training(run):  # its start is in its checkpoint, and the study's folder may have moved since
             start = {}
-        source, options = self.root.path(self.plan.source), {**start, **run.settings, **self.plan.reading}
+        source, options = self.root.path(self.plan.source), {**start, **run.settings, **self.plan.reading.values()}
         train(source, self.folder.run(run), resume=True, device=self.device, **options)
         return True
 
     def evaluate(self, job: Job) -> None:
-        job = replace(job, shots=[shot for shot in job.shots if not self.root.refusal(job.data, shot, job.options)])
+        job = replace(job, shots=[shot for shot in job.shots if not self.root.refusal(job.data, shot, job.shared)])
         if not job.shots:
             return
         try:
@@ -208,22 +188,23 @@ class _Work:
         if self.plan.adapter_options:
             own = load_model(run).adapter
             adapter = self.plan.adapter_of(job, own.name if own else "none")
-        out, heads = self.folder.results(replace(job, adapter=adapter)), list(filter(None, job.heads))
-        asked: dict[str, Any] = {"head": heads, "adapter": adapter, "views": job.views, "shot": job.shots}
-        rows = evaluate(run, self.root.path(job.data), device=self.device, out=out, **asked, **job.options)
-        named = {"model": job.name or job.run.label, "data": job.data, "views_of_line": self.plan.views_of_line(job)}
+        job = replace(job, adapter=adapter)
+        out, images, cells = self.folder.results(job), self.root.target(job.data, job.shared), []
         start = {"init": self.folder.training(job.run.parents["init"])} if "init" in job.run.parents else {}
-        images = self.root.target(job.data, job.options)
-        return [Cell({**row, **named, "training": {**row["training"], **start}}, images, out) for row in rows]
+        for row in evaluate(run, self.root.path(job.data), device=self.device, out=out, **job.options().values()):
+            row["model"], row["data"] = job.name or job.run.label, job.data
+            row["views_of_line"], row["training"] = self.plan.views_of_line(job), {**(row["training"] or {}), **start}
+            cells.append(Cell(row, images, out))
+        return cells
 
     def analyze(self) -> None:
-        if (asked := self.plan.analysis) is None:
+        if self.plan.analysis is None or not self.trained:
             return
-        options = {name: value for name, value in asked.items() if name != "data"}
-        targets = [name for name in asked["data"] if not self.root.refusal(name, options["shot"], options)]
-        if models := {run.label: self.folder.run(run) for run in self.trained}:
-            source, data = self.root.path(self.plan.source), list(map(self.root.path, targets))
-            self.analysis = analyze(models, source, data, self.folder.path / ANALYSIS, device=self.device, **options)
+        targets, shot, options = self.plan.analysis
+        data = [self.root.path(name) for name in targets if not self.root.refusal(name, shot, options)]
+        models, source = {run.label: self.folder.run(run) for run in self.trained}, self.root.path(self.plan.source)
+        out = self.folder.path / ANALYSIS
+        self.analysis = analyze(models, source, data, out, shot=shot, device=self.device, **options.values(Sampling))
 
     def report(self, title: str) -> Study:
         rows, failed = [cell.row for cell in self.cells], _failure_tables("Left out", self.failures)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from fsl_fast.ops.gpu.replay import CudaGraphStep, Outputs, timed_convolutions
 from fsl_fast.store import tensor_file
 from fsl_fast.store.checkpoints import BEST, LAST, save_model
 from fsl_fast.store.results import mean_and_interval
+from fsl_fast.training.callbacks import TrainingEvent
 from fsl_fast.training.runs import REPLACEMENT, Curves, finish_replacement
 
 STEPS_BETWEEN_POINTS = 20
@@ -56,13 +57,14 @@ class Trainer:
         self.validation = validation and keeping_pixels(validation, model.preprocessing.size)
         recipe = self.recipe = method.recipe
         self.device = model.backbone.device
-        natural = recipe.steps_per_epoch(len(source))
-        self.total = natural * recipe.epochs if recipe.steps is None else recipe.steps
+        self.total = recipe.total_steps(len(source))
         self.epoch_steps = max(1, math.ceil(self.total / recipe.epochs))
         self.progress = Progress()
         self.processes = [distributed.size()]  # each number of them that has trained this run
         self.curves: Curves | None = None
         self.replacing = False  # the folder still holds another run
+        self.callbacks: Sequence[Callable[[TrainingEvent], object]] = ()
+        self.stopped = False  # by a callback
 
         if isinstance(recipe, EpisodicRecipe):
             self.draw_episodes(0)  # refuses a source that is too small
@@ -177,9 +179,10 @@ class Trainer:
             scoring.run_trials(self.model, self.validation, [trial], self.validation_adapter)
         return mean_and_interval(trial.accuracies())
 
-    def run(self, folder: Path, replacing: bool = False) -> None:
+    def run(self, folder: Path, replacing: bool, callbacks: Sequence[Callable[[TrainingEvent], object]]) -> None:
         """When `replacing` the run in `folder`, it leaves that as it is until its own first steps are saved."""
         progress, self.replacing = self.progress, replacing and distributed.leads()
+        self.callbacks = callbacks
         distributed.require_same("images or settings", (self.model.training, progress))
         distributed.copy_from_leader(self.method.state_dict().values())  # other hardware may round a start otherwise
         self.method.train()
@@ -192,7 +195,7 @@ class Trainer:
                 self.save_last(folder)
             long_run = self.total - progress.step >= FEWEST_STEPS_TO_TIME_CONVOLUTIONS
             with bar(f"Training {folder}", self.total, progress.step) as advance, timed_convolutions(long_run):
-                while progress.validating or progress.step < self.total:
+                while not self.stopped and (progress.validating or progress.step < self.total):
                     if progress.validating:
                         self.end_validation(folder, *self.validate())
                     else:
@@ -224,9 +227,9 @@ class Trainer:
                 advance(len(taken), status=f"loss {loss:.3f}")
                 taken.clear()
                 if plots:
-                    self.plot(loss=loss, lr=self.rate(step - 1))
+                    self.plot(folder, loss=loss, lr=self.rate(step - 1))
                     progress.last_loss, progress.loss_sum, progress.loss_count = loss, 0.0, 0
-                if epoch_ends or stops:
+                if epoch_ends or stops or self.stopped:
                     break
                 if time.monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
                     self.save_last(folder)
@@ -236,7 +239,7 @@ class Trainer:
             self.save_last(folder)
             distributed.wait()
             signals += stops
-            if signals:
+            if signals or self.stopped:
                 logger.info(f"{folder}: saved at step {progress.step} of {self.total}.")
             elif not progress.validating:
                 logger.info(self.summary())
@@ -244,7 +247,7 @@ class Trainer:
     def end_validation(self, folder: Path, accuracy: float, interval: float) -> None:
         progress = self.progress
         progress.validating = False
-        self.plot(val_accuracy=accuracy, val_ci95=interval)
+        self.plot(folder, val_accuracy=accuracy, val_ci95=interval)
         if progress.best_accuracy is None or accuracy > progress.best_accuracy:
             progress.best_accuracy, progress.best_step = accuracy, progress.step
             self.save(folder / BEST, resumable=False)
@@ -255,9 +258,15 @@ class Trainer:
         epoch, epochs = (math.ceil(step / self.epoch_steps) for step in (self.progress.step, self.total))
         return f"Epoch {epoch}/{epochs}: loss {self.progress.last_loss:.3f}"
 
-    def plot(self, **values: float) -> None:
+    def plot(self, folder: Path, **values: float) -> None:
         if self.curves:
             self.curves.add(self.progress.step, **values)
+        stops: list[bool] = []
+        for callback in self.callbacks:
+            callback(
+                TrainingEvent(self.progress.step, self.total, values, self.method, folder, lambda: stops.append(True))
+            )
+        self.stopped = any(distributed.gather(bool(stops)))
 
     def save_last(self, folder: Path) -> None:
         self.save((folder / REPLACEMENT if self.replacing else folder) / LAST)

@@ -244,11 +244,11 @@ def test_an_image_unlike_every_class_is_flagged(model, support, queries):
         ({}, ["a", None] * 12, "none missing"),
         ({}, [1, np.nan] * 12, "none missing"),
         ({"head": "rigde"}, ..., "Did you mean 'ridge'"),
-        ({"head": "tuned"}, ..., "--adapter finetune"),
-        ({"views": "standard"}, ..., "--adapter finetune"),
+        ({"head": "tuned"}, ..., "adapter='finetune'"),
+        ({"views": "standard"}, ..., "adapter='finetune'"),
         ({"adapter": "batch-statistics"}, ..., "needs the queries"),
-        ({"folds": 1}, ..., "--folds"),
-        ({"image_size": 2}, ..., "--image-size"),
+        ({"folds": 1}, ..., "folds must be"),
+        ({"image_size": 2}, ..., "`image_size`"),
         ({"model": "resnet18"}, ..., "timm/resnet18"),
     ],
 )
@@ -276,7 +276,7 @@ def test_a_model_that_cannot_be_downloaded_names_the_alternatives(stripes, tmp_p
     command = [sys.executable, "-m", "fsl_fast", "fit", stripes / "test", "--out", tmp_path / "out"]
     done = subprocess.run(command, env=offline, capture_output=True, text=True)
     assert done.returncode == 2
-    for words in "timm/vit_small_patch14_dinov2.lvd142m", "--model RUN", "HF_ENDPOINT", "~/.cache/huggingface":
+    for words in "timm/vit_small_patch14_dinov2.lvd142m", "give --model a run", "HF_ENDPOINT", "~/.cache/huggingface":
         assert words in done.stderr
     assert "Traceback" not in done.stderr
     assert not (tmp_path / "out").exists()

@@ -94,7 +94,7 @@ def test_the_bit_depth_of_the_fit_goes_with_its_files(fitted, folder, tmp_path):
         (tmp_path / "deep" / path.parent.name).mkdir(parents=True, exist_ok=True)
         grey = np.asarray(Image.open(path).convert("L"), np.uint16)
         Image.fromarray(grey * 16).save(tmp_path / "deep" / path.parent.name / path.name)
-    with pytest.raises(InputError, match="`bit_depth`"):
+    with pytest.raises(InputError, match="`bit_depth=12`"):
         fsl_fast.predict(fitted, tmp_path / "deep")
     fsl_fast.fit(tmp_path / "deep", tmp_path / "x", model=fitted.with_stem("model"), bit_depth=12)
     assert fsl_fast.export(tmp_path / "x", tmp_path / "x.onnx").images == 20

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fsl_fast.classifier import fitting
-from fsl_fast.classifier.estimator import DEFAULT_MODEL
+from fsl_fast.classifier.options import DEFAULT_MODEL
 from fsl_fast.data import open_images
 from fsl_fast.store.models import load_model
 

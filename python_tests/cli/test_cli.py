@@ -1,7 +1,9 @@
+import ast
 import importlib.metadata
 import inspect
 import json
 import shutil
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -9,12 +11,15 @@ from unittest import mock
 
 import pytest
 import torch
+import typer
 
 import fsl_fast
 from fsl_fast import cli
-from fsl_fast.cli import verbs
+from fsl_fast.common import job_options
 from fsl_fast.diagnostics import demo
-from fsl_fast.store.checkpoints import LAST, load_model
+from fsl_fast.store.checkpoints import LAST
+from fsl_fast.store.models import load_model
+from fsl_fast.training import options
 from fsl_fast.training.trainer import Trainer
 from python_tests import processes
 from python_tests.processes import leave_memory, send_to
@@ -74,19 +79,33 @@ def test_demo(run, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "names"),
     [
-        (verbs.METHODS, fsl_fast.methods.METHODS),
-        (verbs.BACKBONES, fsl_fast.backbones.BACKBONES),
-        (verbs.PROJECTORS, fsl_fast.methods.PROJECTORS),
-        (verbs.HEADS, fsl_fast.heads.HEADS),
-        (verbs.ADAPTERS, fsl_fast.adapt.ADAPTERS),
+        (options.METHODS, fsl_fast.methods.METHODS),
+        (options.BACKBONES, fsl_fast.backbones.BACKBONES),
+        (options.PROJECTORS, fsl_fast.methods.PROJECTORS),
+        (job_options.HEADS, fsl_fast.heads.HEADS),
+        (job_options.ADAPTERS, fsl_fast.adapt.ADAPTERS),
     ],
 )
 def test_the_help_names_every_choice(text, names):
     assert set(names) <= {word.strip(",;.") for word in text.split()}
 
 
-def test_eval_has_the_options_of_evaluate():
-    assert inspect.signature(verbs.evaluate).parameters.keys() == inspect.signature(fsl_fast.evaluate).parameters.keys()
+@pytest.mark.parametrize(("verb", "function"), [("eval", "evaluate"), *[(name, name) for name in ("study", "embed")]])
+def test_a_command_has_the_options_of_its_function_whose_docstring_describes_them(verb, function):
+    function, command = getattr(fsl_fast, function), typer.main.get_group(cli.app).commands[verb]
+    names = inspect.signature(function).parameters.keys()
+    assert {parameter.name for parameter in command.params} == names
+    assert all(f"\n    {name}: " in function.__doc__ for name in names)
+
+
+def test_the_help_imports_neither_torch_nor_numpy():
+    code = "import sys, fsl_fast.cli; sys.exit(bool({'torch', 'numpy'} & sys.modules.keys()))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_type_checkers_see_every_public_name():
+    (block,) = (node for node in ast.parse(inspect.getsource(fsl_fast)).body if isinstance(node, ast.If))
+    assert {alias.name for line in block.body for alias in line.names} == set(fsl_fast.__all__)
 
 
 def test_set_takes_the_options_of_train_too(run, stripes):

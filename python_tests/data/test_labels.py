@@ -7,6 +7,7 @@ import pytest
 
 from fsl_fast.common.csv_cells import not_a_formula, unguarded
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Reading, Selection
 from fsl_fast.data import open_images, open_source
 from fsl_fast.data.image_set import Packed, gather
 from python_tests.data.samples import files_by_class, noise, tree, write
@@ -39,7 +40,7 @@ def test_a_public_dataset_loses_such_an_image_from_both_classes(tmp_path, capsys
 
 def test_a_set_of_nothing_but_clashes_is_refused():
     with pytest.raises(InputError, match="more than one class"):
-        gather("X", {label: [Packed(label, noise(0))] for label in "ab"}, None, skip_unreadable=True)
+        gather("X", {label: [Packed(label, noise(0))] for label in "ab"}, Reading(skip_unreadable=True))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_folders_whose_names_are_nearly_one_are_refused(tmp_path, names):
 )
 def test_so_are_such_labels_in_python(names):
     with pytest.raises(InputError, match=" / ".join(sorted(names))):
-        gather("X", {label: [Packed(label, noise(label))] for label in names}, None, False)
+        gather("X", {label: [Packed(label, noise(label))] for label in names}, Reading())
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_so_are_such_labels_in_python(names):
 )
 def test_any_name_can_be_a_class(tmp_path, names):
     tree(tmp_path, **dict.fromkeys(names, 1))
-    assert open_images(tmp_path).counts == open_source(tmp_path)[0].counts == dict.fromkeys(names, 1)
+    assert open_images(tmp_path).counts == open_source(tmp_path, Selection())[0].counts == dict.fromkeys(names, 1)
 
 
 def test_an_image_may_have_a_documents_name(tmp_path):

@@ -11,6 +11,7 @@ from scipy.io import loadmat, savemat
 from torchvision.datasets import SVHN
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Selection
 from fsl_fast.data import LAYOUTS, check_episodes, open_images, open_source
 from fsl_fast.data.subsets import choose_classes
 from python_tests.conftest import DATA
@@ -187,7 +188,7 @@ def test_kaokore_classes(labels):
 def test_svhn_pixels_are_those_of_torchvision(tmp_path, monkeypatch):
     svhn(tmp_path / "svhn", None)
     monkeypatch.setattr(SVHN, "_check_integrity", lambda self: True)
-    images = open_source(tmp_path / "svhn")[0]
+    images = open_source(tmp_path / "svhn", Selection())[0]
     ours = {images.read(index).tobytes(): int(images.classes[label]) for index, label in enumerate(images.labels)}
     assert ours == {image.tobytes(): digit for image, digit in SVHN(tmp_path / "svhn", "train")}
     check_episodes(images, 10, 1, 2)
@@ -195,11 +196,14 @@ def test_svhn_pixels_are_those_of_torchvision(tmp_path, monkeypatch):
 
 def test_sources(labels, tmp_path):
     miniimagenet(tmp_path / "mini", labels)
-    assert [images.classes for images in open_source(tmp_path / "mini")] == [("n01532829",), ("n01855672",)]
+    assert [images.classes for images in open_source(tmp_path / "mini", Selection())] == [
+        ("n01532829",),
+        ("n01855672",),
+    ]
     omniglot(tmp_path / "omniglot", labels)
-    training, validation = open_source(tmp_path / "omniglot")
+    training, validation = open_source(tmp_path / "omniglot", Selection())
     assert (training.classes, validation) == (("Greek.character01",), None)
-    assert len(open_source(tmp_path / "omniglot/images_evaluation")[0]) == 3
+    assert len(open_source(tmp_path / "omniglot/images_evaluation", Selection())[0]) == 3
 
 
 def test_a_split_of_cropdisease_by_the_user_is_not_the_benchmarks(tmp_path):

@@ -10,6 +10,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Selection
 from fsl_fast.data import open_images, open_source, scanning, workers
 from python_tests.data.samples import noise, tree, write
 
@@ -114,13 +115,13 @@ def test_source(tmp_path, pets, capsys):
     tree(tmp_path / "set/wrapper/train", ant=2, bee=2, cat=1)
     tree(tmp_path / "set/wrapper/validation", cat=2, eel=2)
     tree(tmp_path / "set/wrapper/test", fox=2)
-    training, validation = open_source(tmp_path / "set", classes=["ant", "cat"])
+    training, validation = open_source(tmp_path / "set", Selection(classes=["ant", "cat"]))
     assert (training.name, training.counts) == ("wrapper-train", {"ant": 2, "cat": 1})
     assert validation.counts == {"cat": 2, "eel": 2}
     assert "1 images are also in" in capsys.readouterr().err
     shutil.rmtree(tmp_path / "set/wrapper/validation")
-    assert open_source(tmp_path / "set")[1] is None
-    training, validation = open_source(pets)
+    assert open_source(tmp_path / "set", Selection())[1] is None
+    training, validation = open_source(pets, Selection())
     assert (training.classes, validation) == (("cat", "dog"), None)
 
 
@@ -180,7 +181,7 @@ def test_12_bit_files_need_a_bit_depth(tmp_path):
             (tmp_path / folder / label).mkdir(parents=True)
             Image.fromarray(pixels).save(tmp_path / folder / label / "x.png")
     for _ in "cold", "warm":
-        with pytest.raises(InputError, match="`bit_depth`"):
+        with pytest.raises(InputError, match="`bit_depth=12`"):
             open_images(tmp_path / "twelve")
     images, eight = open_images(tmp_path / "twelve", bit_depth=12), open_images(tmp_path / "eight")
     assert images.fingerprint == eight.fingerprint

@@ -108,7 +108,7 @@ def test_episodes_stay_as_they_are(images):
     ("shape", "message"),
     [
         ((6, 1, 1), "6-way episodes need 6 classes, but set has 5"),
-        ((2, 3, 3), r"(?s)need 6 images a class, but 3 of the 5.*--classes.*a: 4\s+b: 5\s+d: 4"),
+        ((2, 3, 3), r"(?s)need 6 images a class, but 3 of the 5.*`classes`.*a: 4\s+b: 5\s+d: 4"),
         ((1, 1, 1), "at least 2 ways"),
         ((2, 0, 1), "1 shot"),
     ],

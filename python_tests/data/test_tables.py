@@ -1,6 +1,7 @@
 import pytest
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Selection
 from fsl_fast.data import open_images, open_source
 from python_tests.data.samples import tree, write
 
@@ -73,7 +74,7 @@ def test_splits_as_tables_beside_folders_of_loose_images(tmp_path):
     for split in "train", "val":
         write(tmp_path / split / "0.png", split)
         (tmp_path / f"{split}.csv").write_text(f"filename,label\n0.png,from {split}\n")
-    assert [images.classes for images in open_source(tmp_path)] == [("from train",), ("from val",)]
+    assert [images.classes for images in open_source(tmp_path, Selection())] == [("from train",), ("from val",)]
     with pytest.raises(InputError, match=r"(?s)Pass the one.*val\.csv"):
         open_images(tmp_path)
 

@@ -116,14 +116,14 @@ def test_mistakes(model, stripes, train_small, tmp_path):
     (tmp_path / "old.onnx").write_text("mine")
     (tmp_path / "bad.png").touch()
     cases = [
-        (fitted, {"out": tmp_path / "old.onnx"}, "--overwrite"),
+        (fitted, {"out": tmp_path / "old.onnx"}, "overwrite=True"),
         (fitted, {"out": fitted, "overwrite": True}, "an input of this job"),
-        (fitted, {"head": "dn4"}, "drop --episode"),
+        (fitted, {"head": "dn4"}, "drop `episode"),
         (fitted, {"int8": True}, "real images"),
         (fitted, {"images": tmp_path / "bad.png"}, "can be read"),
         (tmp_path / "old.onnx", {}, "exported already"),
         (tmp_path / "typo", {}, "does not exist"),
-        (model, {"head": "ridge"}, "takes a --head of prototype"),
+        (model, {"head": "ridge"}, "takes a `head` of prototype"),
         (train_small(tmp_path / "maml", "maml"), {"episode": True}, "adapter 'maml'"),
     ]
     for file, options, message in cases:

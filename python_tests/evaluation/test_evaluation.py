@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 import fsl_fast
 from fsl_fast import InputError
 from fsl_fast.data import open_images, sample_episodes
-from fsl_fast.evaluation import scoring
+from fsl_fast.evaluation import headings, scoring
 from fsl_fast.features import embedding
 from fsl_fast.store.models import load_model
 
@@ -137,8 +138,8 @@ def test_repeated_plain_views_equal_the_bank(evaluate):
     ("changes", "message"),
     [
         ({"head": ["prototype", "logistics"]}, "Did you mean 'logistic'"),
-        ({"head": "can"}, "--method can"),
-        ({"head": "tuned"}, "--adapter finetune"),
+        ({"head": "can"}, "method='can'"),
+        ({"head": "tuned"}, "adapter='finetune'"),
         ({"adapter": "maml"}, "maml or boil model"),
         ({"views": "SX"}, "not a view"),
         ({"way": 7}, "need 7 classes, but .* has 6"),
@@ -175,15 +176,21 @@ def test_fine_tuning_and_views_work_on_a_timm_model(real_data):
     assert row["accuracy"] > 40  # twice chance
 
 
+def test_an_option_that_the_key_does_not_know_changes_it_only_when_set(evaluate, monkeypatch):
+    (before,) = evaluate()
+    monkeypatch.setattr(headings, "RESOLVED_OPTIONS", headings.RESOLVED_OPTIONS - {"skip_unreadable"})
+    assert evaluate()[0]["key"] == before["key"] != evaluate(skip_unreadable=True)[0]["key"]
+
+
 def test_bfloat16_features_are_close_and_cached_apart(evaluate, embedded, small_run):
     (exact,), once = evaluate(), len(embedded)
     (rough,) = evaluate(precision="bfloat16")
     assert len(embedded) == 2 * once
     assert rough["key"] != exact["key"] and rough["rerun"]["precision"] == "bfloat16"
     model, needs = load_model(small_run), (fsl_fast.backbones.VECTOR,)
-    frozen, pixels = fsl_fast.backbones.freeze(model.backbone), torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8)
-    full, half = (
-        embedding.embed(frozen, pixels, model.preprocessing, [needs], p)[needs][0] for p in ("float32", "bfloat16")
+    pixels = torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8)
+    (full,), (half,) = (
+        embedding.Extractor(replace(model, precision=p)).of_pixels(pixels, needs) for p in ("float32", "bfloat16")
     )
     assert 1e-4 < (full - half).norm() / full.norm() < 0.03
     with pytest.raises(InputError, match="precision"):

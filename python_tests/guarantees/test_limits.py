@@ -87,4 +87,4 @@ def test_a_timm_model_is_priced_at_its_own_size(backbone, size, tmp_path):
     recipe = f'source = "s"\neval.data = "t"\nrun = [{{ name = "a", backbone = "{backbone}" }}, {{ init = "a" }}]'
     (tmp_path / "recipe.toml").write_text(recipe)
     for run in make_plan(read_recipe(tmp_path / "recipe.toml"), {}).runs:
-        assert cost.untrained(run, 5, torch.device("cpu")).preprocessing.size == size
+        assert run.untrained(classes=5, images=100)[1].size == size

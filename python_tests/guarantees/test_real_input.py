@@ -125,7 +125,7 @@ def test_learning_from_images_as_they_come(learn, folders, tmp_path):
     clean = learn(folders / "clean")
     assert learn(folders / "messy") == clean
 
-    with pytest.raises(InputError, match="`bit_depth`"):
+    with pytest.raises(InputError, match="`bit_depth=12`"):
         learn(folders / "twelve-bit")
     assert learn(folders / "twelve-bit", bit_depth=12) == clean
 
@@ -180,7 +180,7 @@ def test_labelling_images_as_they_come(file, folders, tmp_path):
     if file.endswith("onnx"):
         np.testing.assert_allclose(runtime.Classifier(STORED / file).predict_proba(named), clean, atol=1e-5)
 
-    with pytest.raises(InputError, match="`bit_depth`"):
+    with pytest.raises(InputError, match="`bit_depth=12`"):
         predict(folders / "twelve-bit")
     twelve = predict(folders / "twelve-bit", bit_depth=12)
     np.testing.assert_allclose(by_image(twelve, numbered(folders / "twelve-bit")), clean, atol=1e-5)

@@ -7,6 +7,7 @@ import pytest
 
 import fsl_fast
 from fsl_fast import InputError
+from fsl_fast.common.job_options import Selection
 from fsl_fast.data import open_images, open_source
 from fsl_fast.images.finding import find_images
 from fsl_fast.store import results
@@ -68,7 +69,7 @@ def test_what_other_verbs_write_is_neither_image_nor_class(train_small, capsys):
     fsl_fast.fit(data, data / "class0/fitted.bin", model="run", head="prototype", device="cpu")
     assert fsl_fast.predict(data / "class0/fitted.bin", data, data / "class1/labels", device="cpu").unreadable == []
     capsys.readouterr()
-    assert open_images("data/set").fingerprint == open_source("data/set")[0].fingerprint == before
+    assert open_images("data/set").fingerprint == open_source("data/set", Selection())[0].fingerprint == before
     assert capsys.readouterr().err == ""
 
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 
 import fsl_fast
 from fsl_fast import Episodes, backbones, heads
-from fsl_fast.classifier.estimator import DEFAULT_MODEL
+from fsl_fast.classifier.options import DEFAULT_MODEL
 from fsl_fast.heads import mix_ridge
 from fsl_fast.heads.mix_ridge import CentreMean, Correlations
 

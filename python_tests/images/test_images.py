@@ -11,9 +11,11 @@ from PIL import Image
 from torchvision import transforms
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.images import Preprocessing
-from fsl_fast.images.reading import MAX_PIXELS, check_bit_depth, decode, read_image
+from fsl_fast.images.reading import MAX_PIXELS, decode, read_image, refuse_dark_set
 
+USUAL = Decoding()
 COLOUR = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
 PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
@@ -27,7 +29,7 @@ def as_rgb(grey):
 def through(tmp_path):
     def save_and_read(image, name, bit_depth=None, **options):
         (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(tmp_path / name, **options)
-        read = read_image(tmp_path / name, bit_depth)
+        read = read_image(tmp_path / name, Decoding(bit_depth=bit_depth))
         assert read.mode == "RGB"
         return np.asarray(read)
 
@@ -87,22 +89,22 @@ def test_bit_depth(through):
 
 
 def test_only_a_wholly_dark_set_asks_for_a_bit_depth():
-    with pytest.raises(InputError, match="`bit_depth`"):
-        check_bit_depth([4095, None, 300], None)
-    check_bit_depth([4096, 300], None)
-    check_bit_depth([None], None)
-    check_bit_depth([4095], 16)
+    with pytest.raises(InputError, match="`bit_depth=12`"):
+        refuse_dark_set([4095, None, 300], USUAL)
+    refuse_dark_set([4096, 300], USUAL)
+    refuse_dark_set([None], USUAL)
+    refuse_dark_set([4095], Decoding(bit_depth=16))
 
 
 def test_16_bit_colour():
     def colour_png(values):
         return png(20, 12, 16, 2, b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
 
-    assert np.array_equal(decode(colour_png(COLOUR.astype(int) * 257), "a")[0], COLOUR)
+    assert np.array_equal(decode(colour_png(COLOUR.astype(int) * 257), "a", USUAL)[0], COLOUR)
     twelve = colour_png(COLOUR.astype(int) * 16)
-    assert decode(twelve, "a")[1] < 4096
+    assert decode(twelve, "a", USUAL)[1] < 4096
     with pytest.raises(InputError, match="16-bit colour"):
-        decode(twelve, "a", 12)
+        decode(twelve, "a", Decoding(bit_depth=12))
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
@@ -137,7 +139,7 @@ def test_a_truncated_file_is_named(tmp_path, suffix):
     Image.fromarray(np.tile(COLOUR, (4, 4, 1))).save(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
     with pytest.raises(InputError, match=r"cut\..*damaged"):
-        read_image(path)
+        read_image(path, USUAL)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,7 @@ def test_a_truncated_file_is_named(tmp_path, suffix):
 def test_foreign_files_are_named(tmp_path, content, cause):
     (tmp_path / "x.jpg").write_bytes(content)
     with pytest.raises(InputError, match=rf"x\.jpg: .*{cause}"):
-        read_image(tmp_path / "x.jpg")
+        read_image(tmp_path / "x.jpg", USUAL)
 
 
 def test_tiffs_that_are_not_pictures_are_named(through):
@@ -169,9 +171,9 @@ def test_tiffs_that_are_not_pictures_are_named(through):
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_the_pixel_limit_lies_above_a_200_megapixel_photo():
     with pytest.raises(InputError, match="cut short"):  # past the limit's check, at the pixels that it lacks
-        decode(png(16_320, 12_240, 1, 0)[:45], "photo")
+        decode(png(16_320, 12_240, 1, 0)[:45], "photo", USUAL)
     with pytest.raises(InputError, match="limit"):
-        decode(png(16_000, 16_000, 1, 0), "photo")
+        decode(png(16_000, 16_000, 1, 0), "photo", USUAL)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])
@@ -181,7 +183,7 @@ def test_preprocessing_equals_torchvision(real_data, size, resize, keep_aspect, 
     ours = Preprocessing(size=size, resize=resize, interpolation=interpolation, keep_aspect=keep_aspect, **PLAIN)
     scale = transforms.Resize(resize if keep_aspect else (resize, resize), transforms.InterpolationMode(interpolation))
     for path in sorted(real_data("dtd").glob("*/*"))[::100]:
-        image = read_image(path)
+        image = read_image(path, USUAL)
         assert np.array_equal(ours.pixels(image), transforms.CenterCrop(size)(scale(image)))
 
 

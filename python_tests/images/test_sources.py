@@ -4,6 +4,7 @@ import torch
 from PIL import Image
 
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Decoding
 from fsl_fast.images.sources import check_sources, list_sources
 from python_tests.data.samples import noise, write
 
@@ -21,7 +22,7 @@ FORMS = {
 
 
 def read(images, bit_depth=None):
-    return [np.asarray(source.read(bit_depth)[0]) for source in list_sources(images)]
+    return [np.asarray(source.read(Decoding(bit_depth=bit_depth))[0]) for source in list_sources(images)]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -83,8 +84,8 @@ def test_a_closed_pil_image_whose_pixels_are_gone_is_named(tmp_path):
 def test_twelve_bits_in_memory_need_their_depth():
     grey = PIXELS[..., 0]
     deep = np.rint(grey / 255 * 4095).astype(np.uint16)
-    with pytest.raises(InputError, match="`bit_depth`"):
-        check_sources(list_sources(deep), None)
+    with pytest.raises(InputError, match="`bit_depth=12`"):
+        check_sources(list_sources(deep), Decoding())
     np.testing.assert_array_equal(read(deep, 12)[0][..., 0], grey)
 
 

@@ -58,7 +58,7 @@ def trained(request, train_small, tmp_path_factory):
     """The run folder, the live model that was saved there, and the loss on fixed batches before and after."""
     seen, run = {}, Trainer.run
 
-    def watched(trainer, folder, **options):
+    def watched(trainer, *arguments, **options):
         with seeded(0, trainer.device):
             batches = [trainer.batch(step) for step in range(6)]
 
@@ -67,7 +67,7 @@ def trained(request, train_small, tmp_path_factory):
                 return statistics.fmean(copy.deepcopy(trainer.method).train().loss(batch).item() for batch in batches)
 
         before = loss()
-        run(trainer, folder, **options)
+        run(trainer, *arguments, **options)
         seen.update(before=before, after=loss(), model=trainer.model)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -2,17 +2,16 @@
 
 import copy
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import cache
 from statistics import fmean
 
 import pytest
 
 from fsl_fast.reports.published import figures, published
 from fsl_fast.reports.tables import result_tables
-from fsl_fast.studies.cost import size_of
 from fsl_fast.studies.plan import make_plan
 from fsl_fast.studies.recipe import read_recipe
-from fsl_fast.training.training import _fit_to_length
 
 OWN_HEADS = {
     **{"baseline": "linear", "baseline++": "cosine", "rfs": "logistic", "protonet": "prototype", "tmhfs": "mct"},
@@ -34,8 +33,9 @@ def classes_of(wanted):
     return {wanted["includes"]: share + rest, **{f"class {n}": share for n in range(1, wanted["classes"])}}
 
 
+@cache
 def record_of(run):
-    recipe = _fit_to_length(replace(run.recipe, image_size=size_of(run)), run.settings, 38_400)
+    recipe = run.untrained(classes=64, images=38_400)[0].recipe
     start = {"init": record_of(run.parents["init"])} if run.parents else {}
     settings = {**run.settings, "init": "a path" if start else None, "teacher": None, **asdict(recipe)}
     data = {"classes": list(classes_of(figures()["source"])), "images": 38_400, "fingerprints": ["train", "val"]}
@@ -45,10 +45,13 @@ def record_of(run):
 def rows_of(recipe, template, changes=None, former=False):
     plan = make_plan(read_recipe(recipe, changes, former), {})
     for job in (cell for whole in plan.jobs for cell in whole.cells()):
-        method, targets = job.run.settings["method"], "subsets" if "classes" in job.options else "whole"
+        method, targets = job.run.settings["method"], "subsets" if job.shared.classes else "whole"
         yield {
             **template,
-            **job.options,
+            **{
+                name: getattr(job.shared, name)
+                for name in ("way", "query", "episodes", "seed", "imbalance", "precision")
+            },
             "model": job.name or job.run.label,
             "head": job.heads[0] or OWN_HEADS.get(method, method),
             "adapter": job.adapter or ("finetune" if method == "tmhfs" else "none"),
@@ -57,7 +60,7 @@ def rows_of(recipe, template, changes=None, former=False):
             "data": job.data,
             "shot": job.shots[0],
             "classes": classes_of(figures()["targets"][targets][job.data]),
-            "preprocessing": {"size": size_of(job.run)},
+            "preprocessing": {"size": record_of(job.run)["settings"]["image_size"]},
             "training": record_of(job.run),
         }
 

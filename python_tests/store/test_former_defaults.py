@@ -80,7 +80,7 @@ def newer_settings(done):
 def test_table_a3_finds_its_runs_and_cells_in_a_folder_of_format_1():
     plan = make_plan(read_recipe("table-a3", former=True), {})
     assert [run.folder_name(["train", "val"]) for run in plan.runs] == TABLE_A3
-    assert {(*job.heads, job.adapter, job.options["query"]) for job in plan.jobs} == {
+    assert {(*job.heads, job.adapter, job.shared.query) for job in plan.jobs} == {
         ("rdc", None, 15),
         (None, None, 15),
     }

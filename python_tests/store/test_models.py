@@ -20,6 +20,7 @@ from fsl_fast.classifier.file import read_classifier
 from fsl_fast.store import tensor_file
 from fsl_fast.store.checkpoints import BEST, KIND, save_model
 from fsl_fast.store.models import load, load_model
+from python_tests import processes
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -192,3 +193,19 @@ def test_a_name_on_the_hub_gives_timms_own_model():
     ours, named = load_model("hf-hub:timm/resnet18.a1_in1k"), load_model("timm/resnet18.a1_in1k")
     assert ours.preprocessing == named.preprocessing
     assert_close(ours.backbone.state_dict(), named.backbone.state_dict(), rtol=0, atol=0)
+
+
+def test_a_study_of_a_local_model_trains_again_when_its_weights_change(stripes, tmp_path):
+    local = f'backbone = "local-dir:{tmp_path / "net"}"'
+    (tmp_path / "study.toml").write_text(processes.STUDY.replace('backbone = "conv64f"', local).replace("16", "32"))
+
+    def folders():
+        done = fsl_fast.study(tmp_path / "study.toml", stripes, tmp_path / "study", device="cpu", target="test")
+        assert not done.failures
+        return set(json.loads((tmp_path / "study" / "study.json").read_text())["runs"].values())
+
+    publish(tmp_path / "net")
+    first = folders()
+    assert len(first) == 2 and folders() == first
+    publish(tmp_path / "net")  # other random weights
+    assert not first & folders()

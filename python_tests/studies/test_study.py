@@ -1,4 +1,3 @@
-import inspect
 import json
 import shutil
 import subprocess
@@ -11,7 +10,6 @@ from PIL import Image
 
 import fsl_fast
 from fsl_fast import InputError, cli
-from fsl_fast.cli import studies
 from fsl_fast.data import LAYOUTS
 from fsl_fast.store import tensor_file
 from fsl_fast.store.models import load_model
@@ -284,10 +282,7 @@ def test_the_command_line(root, tmp_path, monkeypatch, capsys):
         code, printed = status(*options)
         assert code == expected
         assert words in printed
-    assert all(name in studies.RECIPES for name in shipped())
-    for verb in ("study", "analyze"):
-        signatures = (inspect.signature(getattr(home, verb)).parameters.keys() for home in (studies, fsl_fast))
-        assert next(signatures) == next(signatures)
+    assert all(name in fsl_fast.study.__doc__ for name in shipped())
 
 
 def test_the_recipes_and_the_reports_files_are_packaged(tmp_path):

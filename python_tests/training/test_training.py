@@ -8,8 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fsl_fast
 from fsl_fast import InputError
 from fsl_fast.methods import METHODS
-from fsl_fast.store.checkpoints import BEST, LAST, load_model, read_checkpoint
+from fsl_fast.store.checkpoints import BEST, LAST, read_checkpoint
 from fsl_fast.store.curves import read_curves
+from fsl_fast.store.models import load_model
 from fsl_fast.training import trainer
 from fsl_fast.training.runs import Curves
 
@@ -110,7 +111,7 @@ def test_options_override_the_file_which_overrides_the_recipe(stripes, tmp_path)
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "no settings"), ("epoch = 3", "Did you mean 'epochs'"), ("bit_depth = 12", "pass --bit-depth")],
+    [("", "no settings"), ("epoch = 3", "Did you mean 'epochs'"), ("bit_depth = 12", "pass `bit_depth`")],
 )
 def test_a_file_that_would_change_nothing_is_refused(text, message, stripes, tmp_path):
     (tmp_path / "recipe.toml").write_text(text)

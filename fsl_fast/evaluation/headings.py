@@ -1,0 +1,110 @@
+"""What an evaluation is to measure: its systems, and the heading of each row, with the key that names its work."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+
+import torch
+
+from fsl_fast import __version__
+from fsl_fast.adapt import NONE, Adapter
+from fsl_fast.common.options import distinct
+from fsl_fast.data import ImageSet, parse_views
+from fsl_fast.evaluation import scoring
+from fsl_fast.evaluation.options import Scoring
+from fsl_fast.heads import Head
+from fsl_fast.model import Model
+from fsl_fast.store.results import Heading
+
+# A key holds what these options resolve to, or does not depend on them. Any other joins it when it is not at its
+# default, so a new option is never served stale results, and changes no stored key.
+RESOLVED_OPTIONS = {
+    *("way", "shot", "query", "imbalance", "episodes", "seed"),
+    *("head", "adapter", "views", "precision", "image_size"),
+    *("classes", "bit_depth", "skip_unreadable"),
+}
+
+
+@dataclass(frozen=True)
+class System:
+    """A model with one adapter and one list of views. Its heads share all the work up to the features."""
+
+    name: str
+    model: Model
+    adapter: Adapter | None
+    adapter_label: str
+    views: tuple[str, ...]
+    views_label: str
+    heads: dict[str, Head]  # by the words that asked for each
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    source: str
+    images: ImageSet
+
+
+def systems_of(name: str, model: Model, options: Scoring) -> list[System]:
+    """What a head or an adapter cannot do is refused here."""
+    model, systems = replace(model, precision=options.precision), []
+    heads = {spec or model.head.name: model.choose_head(spec) for spec in distinct(options.head or None)}
+    for adapter_spec, views_spec in product(distinct(options.adapter or None), distinct(options.views or NONE)):
+        adapter = model.choose_adapter(adapter_spec)
+        for head in heads.values():
+            scoring.check(model, head, adapter, options.way)
+        adapter_label = adapter_spec or (adapter.name if adapter else NONE)
+        views = scoring.PLAIN if views_spec == NONE else parse_views(views_spec)
+        systems.append(System(name, model, adapter, adapter_label, views, views_spec, heads))
+    return systems
+
+
+def headings(system: System, target: Target, options: Scoring, weights: str) -> Iterator[Heading]:
+    """One for each head and number of shots. `weights` is the backbone's digest, which is slow to take."""
+    model, adapter, images = system.model, system.adapter, target.images
+    preprocessing = asdict(model.preprocessing) if images.has_pixels else {"size": None}
+    protocol = {"way": options.way, "query": options.query, "imbalance": options.imbalance, "seed": options.seed}
+    others = {
+        name: value
+        for name, value in options.values(Scoring).items()
+        if name not in RESOLVED_OPTIONS and value != getattr(Scoring, name)
+    }
+    for (label, head), shot in product(system.heads.items(), distinct(options.shot)):
+        parts = [weights, head.digest(), adapter and adapter.digest()]
+        decisive = [parts, preprocessing, model.precision, system.views, images.fingerprint, protocol, shot]
+        decisive += [others] if others else []
+        one_cell = replace(options, image_size=preprocessing["size"], classes=options.classes and list(images.classes))
+        asked = {"head": label, "adapter": system.adapter_label, "views": system.views_label, "shot": shot}
+        rerun = {"models": system.name if images.has_pixels else [], "data": target.source}
+        heading = Heading(
+            key=hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:32],
+            model=system.name,
+            data=target.name,
+            head=label,
+            adapter=system.adapter_label,
+            views=system.views_label,
+            precision=model.precision,
+            way=options.way,
+            shot=shot,
+            query=options.query,
+            imbalance=options.imbalance,
+            episodes=options.episodes,
+            seed=options.seed,
+            transductive=head.transductive or bool(adapter and adapter.transductive),
+            classes=images.counts,
+            duplicates=images.duplicates,
+            skipped=list(images.skipped),
+            data_fingerprint=images.fingerprint,
+            backbone={**model.backbone.describe(), "digest": weights},
+            preprocessing=preprocessing,
+            head_options=head.options,
+            adapter_options=adapter.options if adapter else {},
+            training=model.training,
+            environment={"fsl_fast": __version__, "torch": torch.__version__, "device": model.backbone.device.type},
+            rerun={**rerun, **one_cell.values(Scoring), **asked},
+        )
+        yield json.loads(json.dumps(heading))  # so that a new row equals the same row read back

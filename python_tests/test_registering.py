@@ -1,0 +1,134 @@
+"""Users' parts from Python. Each test's module is written to a file, as the digests of its code need."""
+
+import copy
+import importlib
+import os
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fsl_fast
+from fsl_fast import InputError, heads
+from fsl_fast.methods import METHODS
+from fsl_fast.registering import REGISTRIES
+from python_tests.methods.cases import make_batch, make_method
+
+EPISODES = {"way": 3, "shot": 2, "query": 3, "episodes": 4, "device": "cpu"}
+HEAD = """
+import fsl_fast
+from scaling import SCALE
+
+@fsl_fast.register("scaled")
+class Scaled(fsl_fast.heads.HEADS["prototype"]):
+    def score(self, fitted, queries):
+        return SCALE * super().score(fitted, queries)
+"""
+
+
+@pytest.fixture(autouse=True)
+def registries_as_they_were():
+    before = [dict(registry) for registry in REGISTRIES.values()]
+    yield
+    for registry, names in zip(REGISTRIES.values(), before, strict=True):
+        registry.clear()
+        registry.update(names)
+
+
+def test_a_digest_follows_the_files_that_a_plug_in_imports_and_not_where_they_lie(tmp_path, monkeypatch):
+    def digest(folder, scale):
+        (tmp_path / folder).mkdir()
+        for name, text in {"scaled": HEAD, "scaling": f"SCALE = {scale}"}.items():
+            (path := tmp_path / folder / f"{name}.py").write_text(text)
+            os.utime(path, (1e9, 1e9))  # as if written before this process began
+        with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(tmp_path / folder), *sys.path]):
+            importlib.import_module("scaled")
+            return heads.create("scaled").digest()
+
+    assert digest("here", 1) == digest("there", 1) != digest("edited", 2)
+
+
+def test_code_without_a_file_never_shares_a_digest_with_its_earlier_form():
+    def digest():
+        exec(HEAD.replace("from scaling import SCALE", ""), {"__name__": "notebook"})
+        return heads.create("scaled").digest()
+
+    assert digest() != digest()
+    assert heads.create("scaled").digest() == heads.create("scaled").digest()
+
+
+def test_a_modules_digest_sees_what_its_weights_do_not(stripes):
+    def key(activation, stride=1):
+        torch.manual_seed(0)
+        network = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3, stride), activation)
+        return fsl_fast.evaluate(network, stripes / "test", image_size=16, **EPISODES)[0]["key"]
+
+    keys = [key(torch.nn.ReLU()), key(torch.nn.Tanh()), key(torch.nn.ReLU(), stride=2)]
+    assert len(set(keys)) == 3
+    assert key(torch.nn.ReLU()) == keys[0]
+
+
+def test_an_own_adapter_runs_in_eval_and_fit(small_run, stripes):
+    @fsl_fast.register("unchanged")
+    class Unchanged(fsl_fast.Adapter):
+        def forward(self, backbone, support_set):
+            return copy.deepcopy(backbone)
+
+    plain, adapted = fsl_fast.evaluate(small_run, stripes / "test", adapter=["none", "unchanged"], **EPISODES)
+    assert plain["per_episode"] == adapted["per_episode"]
+    with pytest.raises(InputError, match="classifier that an adapter trains"):
+        fsl_fast.evaluate(small_run, stripes / "test", adapter="unchanged", head="tuned", **EPISODES)
+    fitted = fsl_fast.FewShotClassifier(small_run, adapter="unchanged", folds=2, device="cpu").fit(stripes / "test")
+    assert fitted.estimate_.accuracy > 1 / 6
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "cause"),
+    [
+        ("prototype", fsl_fast.Head, "already has the head 'prototype'"),
+        ("none", fsl_fast.Adapter, "already has the adapter 'none'"),
+        ("a:b", fsl_fast.Head, "needs a name"),
+        ("mine", torch.nn.Module, "must be a subclass"),
+    ],
+)
+def test_a_wrong_registration_is_refused(name, base, cause):
+    with pytest.raises(InputError, match=cause):
+        fsl_fast.register(name)(type("Mine", (base,), {"__module__": __name__}))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_any_method_takes_an_extra_loss_term(name):
+    seen = []
+
+    @fsl_fast.register("extended")
+    class Extended(METHODS[name]):
+        def extra_loss(self, features, batch):
+            seen.append(features)
+            return features.square().mean()
+
+    batch, losses = make_batch(), []
+    for method in make_method(name), make_method("extended"):
+        torch.manual_seed(1)
+        losses.append(method.objective(batch))
+    (features,) = seen
+    assert features.requires_grad and len(features) == len(batch.images)
+    assert_close(losses[1], losses[0] + features.square().mean())
+
+
+def test_callbacks_see_each_point_of_the_curves_and_may_stop_the_run(train_small, tmp_path):
+    from fsl_fast.store.curves import read_curves
+    from python_tests.processes import assert_same_run
+
+    events = []
+
+    def stop_at_4(event):
+        if event.step == 4:
+            event.stop()
+
+    whole = train_small(tmp_path / "whole", steps=6, epochs=3, callbacks=[events.append])
+    assert [{"step": event.step, **event.values} for event in events] == read_curves(whole)
+    stopped = train_small(tmp_path / "stopped", steps=6, epochs=3, callbacks=[stop_at_4])
+    assert read_curves(stopped)[-1]["step"] == 4
+    assert_same_run(train_small(stopped, steps=6, epochs=3, resume=True), whole)
