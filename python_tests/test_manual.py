@@ -55,6 +55,7 @@ def stand_ins(tmp_path_factory, stripes, small_run):
         shutil.copy(image, folder / f"{name}.jpg")
     for name in "rfs", "rfs-projector", "tmhfs":
         shutil.copytree(small_run, folder / "runs" / name)
+    shutil.copytree(ROOT / "examples", folder / "examples")
     torch.save(trained(conv64f)[0], folder / "emb_func_best.pth")
     fsl_fast.fit(folder / "my_images", folder / "defects.safetensors", model=small_run)
     fsl_fast.export(folder / "defects.safetensors", folder / "defects.onnx")
@@ -95,7 +96,7 @@ def scaled_down(stand_ins, small_run, tmp_path, monkeypatch, caplog):
 
     replacements = [
         small_train,
-        lambda models, *arguments, **options: evaluate(local(models), *arguments, **options | TESTING),
+        lambda models=(), *arguments, **options: evaluate(local(models), *arguments, **options | TESTING),
         lambda *arguments, **options: analyze(*arguments, **options | TESTING),
         small_study,
         small_fit,
