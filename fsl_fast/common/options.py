@@ -15,7 +15,7 @@ from fsl_fast.common.errors import InputError, unknown
 
 # A number's annotation holds its test and the words for it. A bare int or float must not be negative.
 Count = Annotated[int, lambda value: value >= 1, "a whole number, 1 or more"]
-Integer = Annotated[int, lambda _: True, "a whole number"]  # of either sign and any size
+Integer = Annotated[int, lambda _: True, "a whole number"]  # of either sign and any size, unlike a bare int
 Positive = Annotated[float, lambda value: value > 0, "a number above 0"]
 Fraction = Annotated[float, lambda value: value < 1, "a number from 0 to under 1"]
 _WORDS = {int: "a whole number, 0 or more", float: "a number, 0 or more", bool: "true or false", str: "text"}

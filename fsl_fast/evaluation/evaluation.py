@@ -16,7 +16,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.common.job_options import ModelLike, takes
 from fsl_fast.common.options import distinct
 from fsl_fast.common.outputs import output_folder
-from fsl_fast.data import LazyTasks, check_episodes, check_protocol, parse_views
+from fsl_fast.data import check_episodes, check_protocol, parse_views
 from fsl_fast.data.opening import open_selection
 from fsl_fast.evaluation import scoring
 from fsl_fast.evaluation.headings import System, Target, headings, systems_of
@@ -110,11 +110,7 @@ def _complete(
     """Its rows with their figures. Those that `stored` lacks are added to it, and written."""
     planned = list(headings(system, target, options, system.model.backbone.digest()))
     distributed.require_same("images, weights or options", [heading["key"] for heading in planned])
-    shape = {"way": options.way, "query": options.query, "count": options.episodes, "seed": options.seed}
-    tasks = {
-        shot: LazyTasks(target.images, shot=shot, imbalance=options.imbalance, **shape)
-        for shot in distinct(options.shot)
-    }
+    tasks = {heading["shot"]: results.tasks_of(heading, target.images) for heading in planned}
     known, trials = results.accuracies_by_key(stored), {}
     for heading in planned:  # two spellings of one head share a key, and so a trial
         if len(known.get(heading["key"], [])) < options.episodes:

@@ -107,4 +107,6 @@ def headings(system: System, target: Target, options: Scoring, weights: str) -> 
             environment={"fsl_fast": __version__, "torch": torch.__version__, "device": model.backbone.device.type},
             rerun={**rerun, **one_cell.values(Scoring), **asked},
         )
+        if others:
+            heading["other_options"] = others
         yield json.loads(json.dumps(heading))  # so that a new row equals the same row read back

@@ -16,7 +16,7 @@ K = TypeVar("K", bound=Hashable)
 Figure = tuple[float, float]  # a mean, and the half-width of its 95% interval
 Pair = tuple[Row, Row]  # a result, and the one that is subtracted from it
 
-PROTOCOL = ("way", "query", "imbalance", "episodes", "seed", "precision")
+PROTOCOL = ("way", "query", "imbalance", "episodes", "seed", "precision")  # also columns of the CSV tables
 SYSTEM = ("head", "adapter", "views")
 PARENTS = ("init", "teacher")
 
@@ -29,7 +29,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def protocol_of(row: Row) -> Hashable:
-    return tuple(row.get(name) for name in PROTOCOL)
+    return *(row.get(name) for name in PROTOCOL), str(row.get("other_options"))
 
 
 def system_of(row: Row) -> Hashable:

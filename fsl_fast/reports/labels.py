@@ -38,4 +38,6 @@ def protocol_label(row: Row) -> str:
         label += f", episode seed {row['seed']}"
     if row["precision"] != "float32":
         label += f", {row['precision']}"
+    for name, value in row.get("other_options", {}).items():
+        label += f", {name} {value}"
     return label

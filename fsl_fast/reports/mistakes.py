@@ -16,7 +16,7 @@ from fsl_fast.reports.comparisons import episodes_of, grouped, protocol_of
 from fsl_fast.reports.episode import EpisodePictures
 from fsl_fast.reports.labels import protocol_label, system_label
 from fsl_fast.store.folders import each_line
-from fsl_fast.store.results import Row, journal_path
+from fsl_fast.store.results import Row, journal_path, tasks_of
 
 MOST_CLASSES = 40
 
@@ -39,10 +39,7 @@ class Cell:
         return f"{self.row['model']}, {system_label(self.row)}: {self.row['accuracy']:.2f}%"
 
     def tasks(self) -> LazyTasks:
-        row = self.row
-        return LazyTasks(
-            self.images, row["way"], row["shot"], row["query"], row["episodes"], row["seed"], row["imbalance"]
-        )
+        return tasks_of(self.row, self.images)
 
     def predictions(self) -> Iterator[list[int]]:
         """Of each episode, or of fewer where they have been deleted since."""

@@ -17,7 +17,7 @@ from fsl_fast.store.results import Row
 
 Record = dict[str, Any]  # a part of published.toml, or of a run's record of its training
 
-PROTOCOL = {"way": 5, "imbalance": None, "precision": "float32"}
+PAPERS_PROTOCOL = {"way": 5, "imbalance": None, "precision": "float32", "other_options": None}
 USUAL_QUERIES = 15
 FEWEST_EPISODES = 600
 COUNT_TOLERANCE = 0.01  # copies of an image are dropped here, and releases of a label file differ by a few rows
@@ -74,7 +74,7 @@ def _follows_protocol(row: Row, training: Record) -> bool:
     """What all of the papers' tables have in common."""
     return (
         row["episodes"] >= FEWEST_EPISODES
-        and all(row.get(name) == value for name, value in PROTOCOL.items())
+        and all(row.get(name) == value for name, value in PAPERS_PROTOCOL.items())
         and _is_set(figures()["source"], training["data"]["classes"], training["data"]["images"])
         and row["preprocessing"]["size"] == training["settings"]["image_size"]
         # A paper that validates tests its best epoch, so the last checkpoint of such a run is another protocol.

@@ -11,6 +11,7 @@ from typing import Any, NotRequired, TypedDict
 
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import atomic
+from fsl_fast.data import ImageSet, LazyTasks
 from fsl_fast.store.folders import append_lines, each_line, write_lines
 from fsl_fast.store.tensor_file import check_format
 
@@ -48,6 +49,7 @@ class Heading(TypedDict):
     training: dict[str, Any] | None
     environment: dict[str, str]
     rerun: dict[str, Any]
+    other_options: NotRequired[dict[str, Any]]  # those without a field here, where they are not at their defaults
     views_of_line: NotRequired[str]  # in a study, whose named line may use other views on each target
 
 
@@ -79,6 +81,11 @@ class AnalysisRow(TypedDict):
     seed: int
     accuracy: float
     ci95: float
+
+
+def tasks_of(row: Heading, images: ImageSet) -> LazyTasks:
+    """Its episodes. Scoring and reports both draw them here, so that predictions meet their own answers."""
+    return LazyTasks(images, row["way"], row["shot"], row["query"], row["episodes"], row["seed"], row["imbalance"])
 
 
 def mean_and_interval(values: Sequence[float]) -> tuple[float, float]:

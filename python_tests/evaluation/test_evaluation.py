@@ -12,6 +12,8 @@ from fsl_fast import InputError
 from fsl_fast.data import open_images, sample_episodes
 from fsl_fast.evaluation import headings, scoring
 from fsl_fast.features import embedding
+from fsl_fast.reports.comparisons import episodes_of
+from fsl_fast.reports.labels import protocol_label
 from fsl_fast.store.models import load_model
 
 SMALL = {"way": 3, "shot": 2, "query": 4, "episodes": 12, "device": "cpu"}
@@ -179,7 +181,10 @@ def test_fine_tuning_and_views_work_on_a_timm_model(real_data):
 def test_an_option_that_the_key_does_not_know_changes_it_only_when_set(evaluate, monkeypatch):
     (before,) = evaluate()
     monkeypatch.setattr(headings, "RESOLVED_OPTIONS", headings.RESOLVED_OPTIONS - {"skip_unreadable"})
-    assert evaluate()[0]["key"] == before["key"] != evaluate(skip_unreadable=True)[0]["key"]
+    (unset,), (changed,) = evaluate(), evaluate(skip_unreadable=True)
+    assert unset["key"] == before["key"] != changed["key"]
+    assert episodes_of(unset) == episodes_of(before) != episodes_of(changed)
+    assert protocol_label(changed).endswith("skip_unreadable True")
 
 
 def test_bfloat16_features_are_close_and_cached_apart(evaluate, embedded, small_run):
