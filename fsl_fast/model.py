@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from fsl_fast import adapt, backbones, heads
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.options import parse_spec
-from fsl_fast.common.parts import Part
+from fsl_fast.common.parts import Part, seeded
 from fsl_fast.images import Preprocessing
 
 P = TypeVar("P", bound=Part)
@@ -46,7 +47,8 @@ class Model:
         """Naming the model's own part keeps what that has learned, under the options given."""
         name, options = parse_spec(spec)
         if own is None or name != own.name:
-            return create(name, **options).to(self.backbone.device)
+            with seeded(0, torch.device("cpu")):  # so that a user's part with random weights is the same each time
+                return create(name, **options).to(self.backbone.device)
         part = create(name, **{**own.options, **options})
         fill(part, own.state_dict(), f"'{spec}' does not fit what the model learned")
         return part.to(self.backbone.device)

@@ -64,6 +64,8 @@ def test_own_parts_go_through_every_verb_and_a_file_names_the_plug_in_that_it_ne
     assert "centre_loss" in run(resuming, status=2)
     run(f"eval run --data eurosat --out results {EPISODES} --plugin separable_backbone.py")  # its method is not needed
 
+    change(tmp_path / "centre_loss.py", ".square()", ".abs()")
+    assert "centre_loss has changed" in run(f"{resuming} --plugin centre_loss.py")
     change(tmp_path / "median_head.py", ".sum(-1)", ".amax(-1)")
     assert "has changed" in run(f"predict fitted.safetensors eurosat/test0 {ALL}")
 

@@ -4,6 +4,7 @@ import copy
 import importlib
 import os
 import sys
+import types
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import fsl_fast
 from fsl_fast import InputError, heads
 from fsl_fast.methods import METHODS
 from fsl_fast.registering import REGISTRIES
+from fsl_fast.store.models import load_model
 from python_tests.methods.cases import make_batch, make_method
 
 EPISODES = {"way": 3, "shot": 2, "query": 3, "episodes": 4, "device": "cpu"}
@@ -70,6 +72,103 @@ def test_a_modules_digest_sees_what_its_weights_do_not(stripes):
     assert key(torch.nn.ReLU()) == keys[0]
 
 
+def test_a_digest_follows_a_file_that_is_imported_late_and_code_that_was_loaded_before_an_edit(tmp_path):
+    late = HEAD.replace("from scaling import SCALE", "").replace("return", "from lib.scaling import SCALE; return 2 *")
+    (tmp_path / "lib").mkdir()
+
+    def digest(scale, loaded=late):
+        def write(name, text):
+            (tmp_path / name).write_text(text)
+            os.utime(tmp_path / name, (1e9, 1e9))
+
+        write("scaled.py", late)
+        write("lib/scaling.py", f"SCALE = {scale}")
+        module = types.ModuleType("scaled")
+        module.__file__ = str(tmp_path / "scaled.py")
+        with mock.patch.dict(sys.modules, scaled=module), mock.patch.object(sys, "path", [str(tmp_path), *sys.path]):
+            exec(compile(loaded, module.__file__, "exec"), vars(module))
+            return heads.create("scaled").digest()
+
+    assert digest(1) == digest(1) != digest(-1)
+    assert digest(1) != digest(1, loaded=late.replace("2 *", "3 *"))
+
+
+def test_a_digest_sees_closures_class_attributes_and_plain_objects():
+    class Settings:
+        power = 1
+
+    def digest(scale=1, shift=0, power=1):
+        class Network(torch.nn.Module):
+            SHIFT = shift
+
+            def forward(self, images):
+                return scale * images.mean((2, 3)) ** self.settings.power + self.SHIFT
+
+        network = Network()
+        network.settings, network.settings.power = Settings(), power
+        return load_model(network, 8).backbone.digest()
+
+    assert digest() == digest()
+    assert len({digest(), digest(scale=2), digest(shift=1), *(digest(power=power) for power in range(2, 30))}) == 31
+
+
+@pytest.mark.parametrize("source", [fsl_fast.load, lambda run: fsl_fast.load(run).backbone])
+def test_a_loaded_model_whose_layers_are_changed_counts_as_a_module(source, small_run, stripes, tmp_path):
+    network = source(small_run)
+    before = fsl_fast.embed(network, stripes / "test", image_size=16)["features"]
+    getattr(network, "backbone", network).stages.append(torch.nn.Sigmoid())
+    assert abs(fsl_fast.embed(network, stripes / "test", image_size=16)["features"] - before).max() > 0.1
+    fitted = fsl_fast.FewShotClassifier(network, head="ridge", image_size=16).fit(stripes / "test")
+    fitted.save(tmp_path / "classifier")
+    with pytest.raises(InputError, match="model=module"):
+        fsl_fast.FewShotClassifier.load(tmp_path / "classifier")
+    again = fsl_fast.FewShotClassifier.load(tmp_path / "classifier", model=network)
+    assert_close(again.predict_proba(stripes / "val" / "val0"), fitted.predict_proba(stripes / "val" / "val0"))
+
+
+@pytest.mark.parametrize("name", ["resnet12", "timm/test_vit", "timm/test_resnet"])
+def test_a_backbone_that_is_only_used_keeps_its_name(name):
+    network = fsl_fast.backbones.create(name, pretrained=False)
+    network.train()(torch.zeros(2, 3, 160, 160))
+    assert load_model(network).backbone.name == name
+
+
+@pytest.mark.parametrize("parent", ["prototype", "simpleshot", "mct:passes=1"])
+def test_a_subclass_of_a_built_in_head_is_scored_by_its_own_score(parent, small_run, stripes):
+    name, colon, options = parent.partition(":")
+
+    @fsl_fast.register("first")
+    class First(heads.HEADS[name]):
+        def score(self, fitted, queries):
+            return -torch.arange(3.0).expand(len(queries[0]), 3)
+
+    for views in "none", "S,SH":
+        (row,) = fsl_fast.evaluate(small_run, stripes / "test", head=f"first{colon}{options}", views=views, **EPISODES)
+        assert row["per_episode"] == pytest.approx([100 / 3] * 4)
+    if name == "mct":
+        with pytest.raises(InputError, match="must define `forward`"):
+            fsl_fast.evaluate(small_run, stripes / "test", head="first", **EPISODES)
+
+
+def test_a_users_options_need_no_annotation_and_may_be_negative():
+    @fsl_fast.register("mine")
+    class Mine(fsl_fast.Head):
+        def __init__(self, early=1, *, needed: int, plain=2, shift: float | None = -1.0):
+            super().__init__()
+
+    assert heads.create("mine", needed="-3", plain="4").options == {"needed": -3, "plain": 4, "shift": -1}
+    for options, cause in [({}, "needs its option needed"), ({"needed": 1, "early": 2}, "keyword-only")]:
+        with pytest.raises(InputError, match=cause):
+            heads.create("mine", **options)
+
+    @fsl_fast.register("mine")
+    class Listed(fsl_fast.Head):
+        def __init__(self, *, sizes: tuple[int, ...] = (1, 2)): ...
+
+    with pytest.raises(InputError, match="must be an int, float"):
+        heads.create("mine")
+
+
 def test_an_own_adapter_runs_in_eval_and_fit(small_run, stripes):
     @fsl_fast.register("unchanged")
     class Unchanged(fsl_fast.Adapter):
@@ -108,13 +207,16 @@ def test_any_method_takes_an_extra_loss_term(name):
             seen.append(features)
             return features.square().mean()
 
-    batch, losses = make_batch(), []
-    for method in make_method(name), make_method("extended"):
+    batch, losses, methods = make_batch(), [], (make_method(name), make_method("extended"))
+    for method in methods:
         torch.manual_seed(1)
         losses.append(method.objective(batch))
     (features,) = seen
     assert features.requires_grad and len(features) == len(batch.images)
     assert_close(losses[1], losses[0] + features.square().mean())
+    losses[1].backward()
+    for plain, extended in zip(*(method.backbone.buffers() for method in methods), strict=True):
+        assert_close(extended, plain)
 
 
 def test_callbacks_see_each_point_of_the_curves_and_may_stop_the_run(train_small, tmp_path):
@@ -129,6 +231,6 @@ def test_callbacks_see_each_point_of_the_curves_and_may_stop_the_run(train_small
 
     whole = train_small(tmp_path / "whole", steps=6, epochs=3, callbacks=[events.append])
     assert [{"step": event.step, **event.values} for event in events] == read_curves(whole)
-    stopped = train_small(tmp_path / "stopped", steps=6, epochs=3, callbacks=[stop_at_4])
+    stopped = train_small(tmp_path / "stopped", steps=6, epochs=3, callbacks=stop_at_4)
     assert read_curves(stopped)[-1]["step"] == 4
     assert_same_run(train_small(stopped, steps=6, epochs=3, resume=True), whole)

@@ -22,6 +22,7 @@ from fsl_fast.backbones.resnet12 import resnet12, resnet12_mct
 from fsl_fast.backbones.weights import read_state
 from fsl_fast.common.errors import InputError, unknown
 from fsl_fast.common.files import PathLike
+from fsl_fast.common.module_state import settings_digest
 from fsl_fast.common.options import parse_spec
 from fsl_fast.common.parts import build
 from fsl_fast.common.plugins import Registry
@@ -120,6 +121,7 @@ def create(name: str, *, pretrained: bool = True, weights: PathLike | None = Non
     if pretrained and weights is not None:
         backbone.load_weights(read_state(weights), weights)
         backbone.pretrained = True
+    backbone.as_built = settings_digest(backbone)
     return backbone
 
 

@@ -71,6 +71,7 @@ class Backbone(Part):
     """
 
     pretrained = False  # a method then leaves the weights as they are, whatever start its paper draws
+    as_built: str | None = None  # its `settings_digest` when a user got it, by which changes to its layers are noticed
 
     def run(self, images: Tensor, depth: int) -> tuple[Tensor, list[Tensor]]:
         """The feature vector, and at least the last `depth` stages.

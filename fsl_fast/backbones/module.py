@@ -20,6 +20,7 @@ from fsl_fast.backbones.layers import use_winograd
 from fsl_fast.backbones.repository import find_repository
 from fsl_fast.backbones.stages import as_stage, as_vector
 from fsl_fast.common.errors import InputError, out_of_memory
+from fsl_fast.common.module_state import settings_digest
 from fsl_fast.common.parts import evaluating
 from fsl_fast.images import Preprocessing
 
@@ -55,10 +56,15 @@ def wrap(module: nn.Module, size: int | None = None, preprocessing: Preprocessin
     else:
         backbone = ModuleBackbone(network, size or (preprocessing or IMAGENET).size)
     backbone.preprocessing = (preprocessing or getattr(backbone, "preprocessing", IMAGENET)).at_size(size)
-    if not hasattr(backbone, "options"):  # one that `create` made keeps its name, by which it can be built again
+    if not is_as_built(module):  # or else it keeps its name, by which it can be built again
         backbone.name, backbone.options = MODULE, {}
     backbone.pretrained = backbone.has_unstated_settings = True
     return backbone.requires_grad_().eval()
+
+
+def is_as_built(module: nn.Module) -> bool:
+    """Whether `create` or `load` made it, and only its weights may have changed since."""
+    return isinstance(module, Backbone) and module.as_built == settings_digest(module)
 
 
 class ModuleBackbone(Backbone):

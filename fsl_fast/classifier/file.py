@@ -24,6 +24,7 @@ from fsl_fast.images import Preprocessing
 from fsl_fast.model import Model, fill
 from fsl_fast.store import tensor_file
 from fsl_fast.store.checkpoints import restore_part
+from fsl_fast.store.models import LoadedModel
 
 KIND = "classifier"
 # The name in the file of each field of a `Calibration`.
@@ -192,6 +193,7 @@ def _restore_backbone(
             f"{path} was fitted on an nn.Module, and holds its weights but not its code. "
             "Open it in Python, with a module of the same architecture: FewShotClassifier.load(path, model=module)."
         )
+    module = module.backbone if isinstance(module, LoadedModel) else module
     backbone = wrap(module, preprocessing=Preprocessing(**description["preprocessing"]))
     fill(backbone, tensor_file.section(tensors, "backbone"), f"`model` is not the module that {path} was fitted on")
     return backbone

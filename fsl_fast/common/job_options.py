@@ -69,7 +69,8 @@ class Options:
             if form.checked is None or (value is None and form.optional):
                 continue
             if form.several:
-                value = tuple(dict.fromkeys(checked(name, one, form.checked) for one in as_list(value)))
+                each = form.checked | None if form.optional else form.checked
+                value = tuple(dict.fromkeys(checked(name, one, each) for one in as_list(value)))
             elif form.checked is bool and not isinstance(value, str):
                 value = bool(value)
             else:
@@ -176,6 +177,7 @@ def takes(kind: Any, others: str | None = None) -> Any:
         parameters = {name: one for name, one in inspect.signature(kind).parameters.items() if name != others}
         rest = [inspect.Parameter(others, inspect.Parameter.VAR_KEYWORD)] if others else []
         vars(function)["__signature__"] = inspect.signature(job).replace(parameters=[*parameters.values(), *rest])
+        kind.__init__.__qualname__ = job.__name__  # for the error about a wrong keyword
         function.__doc__ = kind.documented(job.__doc__)
         return function
 

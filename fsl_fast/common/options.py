@@ -16,6 +16,7 @@ from fsl_fast.common.errors import InputError, unknown
 # A number's annotation holds its test and the words for it. A bare int or float must not be negative.
 Count = Annotated[int, lambda value: value >= 1, "a whole number, 1 or more"]
 Integer = Annotated[int, lambda _: True, "a whole number"]  # of either sign and any size, unlike a bare int
+Real = Annotated[float, lambda _: True, "a number"]
 Positive = Annotated[float, lambda value: value > 0, "a number above 0"]
 Fraction = Annotated[float, lambda value: value < 1, "a number from 0 to under 1"]
 _WORDS = {int: "a whole number, 0 or more", float: "a number, 0 or more", bool: "true or false", str: "text"}
@@ -94,7 +95,7 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         raise InputError(f"{name} must be {words}, not '{value}'.") from None
     if kind is str:
         return converted
-    if not (converted < math.inf and (converted >= 0 or hint is Integer) and allowed(converted)):
+    if not (abs(converted) < math.inf and (converted >= 0 or hint in (Integer, Real)) and allowed(converted)):
         raise InputError(f"{name} must be {words}, not '{value}'.")
     if hint is not Integer and converted > (largest := LARGEST_SEED if name == "seed" else LARGEST[kind]):
         raise InputError(f"{name} must be at most {largest}, not '{value}'.")
@@ -107,5 +108,34 @@ def complete(owner: str, target: Any, given: Mapping[str, Any]) -> dict[str, Any
     hints = get_type_hints(target.__init__ if by_constructor else target, include_extras=True)
     parameters = {name: p for name, p in inspect.signature(target).parameters.items() if p.kind is p.KEYWORD_ONLY}
     for name in given.keys() - parameters.keys():
+        if name in inspect.signature(target).parameters and _is_users(target, name):
+            raise InputError(f"To be an option of {owner}, {name} must be keyword-only: put * before it.")
         raise unknown(f"option of {owner}", name, parameters) if parameters else InputError(f"{owner} has no options.")
-    return {name: checked(name, given.get(name, p.default), hints[name]) for name, p in parameters.items()}
+    values = {}
+    for name, parameter in parameters.items():
+        if (value := given.get(name, parameter.default)) is parameter.empty:
+            raise InputError(f"{owner} needs its option {name}, as in {owner}:{name}=VALUE.")
+        hint = hints.get(name, type(parameter.default))
+        values[name] = checked(name, value, _users_hint(owner, name, hint) if _is_users(target, name) else hint)
+    return values
+
+
+def _is_users(target: Any, name: str) -> bool:
+    """Whether code from outside the package declares that argument."""
+    if inspect.isclass(target):
+        declared = name if is_dataclass(target) else "__init__"
+        target = next((k for k in target.__mro__ if declared in {*vars(k), *inspect.get_annotations(k)}), target)
+    return not target.__module__.startswith("fsl_fast.")
+
+
+def _users_hint(owner: str, name: str, hint: Any) -> Any:
+    """Their numbers may be negative. Other types are refused, since an option is typed as text and stored as JSON."""
+    members = [member for member in _members(hint) if member is not NoneType]
+    if len(members) != 1 or not (members[0] in _WORDS or get_origin(members[0]) is Literal or _is_tested(members[0])):
+        raise InputError(f"The option {name} of {owner} must be an int, float, bool, str or Literal, or that or None.")
+    signed: Any = {int: Integer, float: Real}.get(members[0], members[0])
+    return signed | None if NoneType in _members(hint) else signed
+
+
+def _is_tested(hint: Any) -> bool:
+    return get_origin(hint) is Annotated and len(get_args(hint)) == 3

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from fsl_fast.common.module_state import settings_digest
 from fsl_fast.common.options import complete
-from fsl_fast.common.provenance import outside_sources, plugin_record, settings_digest
+from fsl_fast.common.provenance import outside_sources, plugin_record
 
 
 class Part(nn.Module):

@@ -5,30 +5,36 @@ from __future__ import annotations
 import ast
 import hashlib
 import importlib.util
-import inspect
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
+
+from fsl_fast.common.files import PathLike
+from fsl_fast.common.progress import logger
 
 # Their code counts as ours: an upgrade of them changes no key.
-TRUSTED = ("fsl_fast", "torch", "timm", "transformers", *sys.stdlib_module_names)
-INSTALLED = {"site-packages", "dist-packages"}
+TRUSTED = ("fsl_fast", "torch", "torchvision", "timm", "transformers", *sys.stdlib_module_names)
 
 _started = time.time()
 _digests: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def is_outside(thing: Any) -> bool:
-    """Of a class or a function."""
-    return str(thing.__module__).partition(".")[0] not in TRUSTED
+    """Of a class, a function or a module."""
+    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    return str(name).partition(".")[0] not in TRUSTED
+
+
+def is_installed(file: PathLike) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def file_digest(path: Path) -> str:
@@ -62,31 +68,35 @@ def _with_imports(file: Path, package: str | None, seen: set[Path]) -> Iterator[
         return
     seen.add(file)
     yield file
-    for name in _imported_names(file, package):
-        top = name.partition(".")[0]
-        module = sys.modules.get(name)
-        if top in TRUSTED or (module is None and top != name):
+    for name in _imported_names(file.read_bytes(), package):
+        top, *rest = name.split(".")
+        if top in TRUSTED:
             continue
-        spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(name)
-        if (
-            spec
-            and spec.origin
-            and (top == str(package).partition(".")[0] or not INSTALLED & {*Path(spec.origin).parts})
-        ):
-            yield from _with_imports(Path(spec.origin), spec.parent, seen)
+        # Looked for, and not imported: a function may import it only when it is called.
+        spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
+        found = [(Path(spec.origin), spec.parent)] if spec and spec.origin else []
+        for folder in (spec.submodule_search_locations or []) if spec and rest else []:
+            inner = Path(folder, *rest)
+            found += [(inner.with_suffix(".py"), name.rpartition(".")[0]), (inner / "__init__.py", name)]
+        for path, its_package in found:
+            if top == str(package).partition(".")[0] or not is_installed(path):
+                yield from _with_imports(path, its_package, seen)
 
 
-def _imported_names(file: Path, package: str | None) -> Iterator[str]:
+@cache
+def _imported_names(source: bytes, package: str | None) -> list[str]:
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = ast.parse(source)
     except (SyntaxError, ValueError):  # a compiled module, or a file in the middle of an edit
-        return
+        return []
+    names: list[str] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
             parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))
+            names += [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
+    return names
 
 
 def outside_sources(module: nn.Module) -> list[str]:
@@ -99,34 +109,13 @@ def plugin_record(module: nn.Module) -> dict[str, Any]:
     """For a stored description. It is empty for a built-in part, whose description must stay as it is."""
     if not is_outside(type(module)):
         return {}
-    return {"plugin": {"module": type(module).__module__, "source": outside_sources(module)}}
+    home = type(module).__module__
+    if home == "__main__":
+        home = Path(getattr(sys.modules[home], "__file__", home)).name
+    return {"plugin": {"module": home, "source": outside_sources(module)}}
 
 
-def settings_digest(module: nn.Module) -> str:
-    """Of what a state dict leaves out: each layer's class, its plain attributes, its hooks, and unsaved buffers."""
-    digest, bookkeeping = hashlib.sha256(), vars(nn.Module()).keys()
-    for name, layer in module.named_modules():
-        own = {key: value for key, value in vars(layer).items() if key not in bookkeeping}
-        unsaved = {key: layer._buffers[key] for key in sorted(layer._non_persistent_buffers_set)}
-        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
-        digest.update(_spelled([name, type(layer), own, unsaved, hooks]).encode())
-    return digest.hexdigest()
-
-
-def _spelled(value: Any) -> str:
-    """The same in every process where that is safe. Any other object's `repr` holds its address, and so differs."""
-    if isinstance(value, Tensor):
-        value = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    if isinstance(value, np.ndarray):
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    if isinstance(value, dict):
-        return _spelled(list(value.items()))
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_spelled, value))}]"
-    if inspect.isclass(value) or inspect.isfunction(value):
-        if not is_outside(value):
-            return f"{value.__module__}.{value.__qualname__}"
-        cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
-        line = value.__code__.co_firstlineno if inspect.isfunction(value) else 0  # lambdas share a name
-        return f"{source_digest(value)} {line} {cells!r} {getattr(value, '__defaults__', None)!r}"
-    return repr(value)
+def warn_if_edited(record: Mapping[str, Any], module: nn.Module, owner: PathLike) -> None:
+    """`record` is a stored description, in which `plugin_record` had its share."""
+    if (plugin := record.get("plugin")) and plugin["source"] != outside_sources(module):
+        logger.warning(f"The code of the plug-in {plugin['module']} has changed since {owner} was written.")

@@ -43,7 +43,7 @@ def evaluate(options: EvalOptions) -> list[Row]:
     device, out = choose_device(options.device), options.out
     folder = None if out is None else distributed.by_leader(lambda: output_folder(out))
     check_limits(options, distinct(options.shot))
-    for views in set(distinct(options.views or NONE)) - {NONE}:
+    for views in {*distinct(options.views)} - {None, NONE}:
         parse_views(views)
     work = _work(options, folder, device)
     rows: list[Row] = []

@@ -53,8 +53,8 @@ def systems_of(name: str, model: Model, options: Scoring) -> list[System]:
     """What a head or an adapter cannot do is refused here."""
     model, systems = replace(model, precision=options.precision), []
     heads = {spec or model.head.name: model.choose_head(spec) for spec in distinct(options.head or None)}
-    for adapter_spec, views_spec in product(distinct(options.adapter or None), distinct(options.views or NONE)):
-        adapter = model.choose_adapter(adapter_spec)
+    for adapter_spec, views_spec in product(distinct(options.adapter or None), distinct(options.views or None)):
+        adapter, views_spec = model.choose_adapter(adapter_spec), views_spec or NONE
         for head in heads.values():
             scoring.check(model, head, adapter, options.way)
         adapter_label = adapter_spec or (adapter.name if adapter else NONE)

@@ -17,11 +17,11 @@ from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike, atomic
 from fsl_fast.common.job_options import Decoding, Selection, takes
-from fsl_fast.common.options import distinct
+from fsl_fast.common.options import as_list
 from fsl_fast.common.outputs import output_file
 from fsl_fast.common.progress import logger
 from fsl_fast.data import ImageSet
-from fsl_fast.data.image_set import Entry, Members, Packed, arrange, scan_members
+from fsl_fast.data.image_set import Entry, Packed, arrange, scan_members
 from fsl_fast.data.opening import list_members
 from fsl_fast.data.scanning import Scan, digest
 from fsl_fast.data.subsets import choose_classes
@@ -48,7 +48,10 @@ def embed(options: EmbedOptions) -> dict[str, np.ndarray]:
         arrays = fsl_fast.embed("runs/rfs", "eurosat", "eurosat.npz")
         arrays["features"].shape
     """
-    device, members = choose_device(options.device), _members(distinct(options.paths))
+    device, listed = choose_device(options.device), _listed(as_list(options.paths))
+    members: dict[str, list[str | Packed]] = {}
+    for label, source in listed:
+        members.setdefault(label, []).append(source)
     out = None
     if options.out is not None:
         if not is_feature_file(options.out):
@@ -57,10 +60,10 @@ def embed(options: EmbedOptions) -> dict[str, np.ndarray]:
         out = output_file(options.out, options.overwrite, [*model_files(options.model), *files])
     model = replace(load_model(options.model, options.image_size, device), precision=options.precision)
     entries, faults = scan_members("the paths", members, options)
-    # Copies stay, since each path must have its row.
-    images = ImageSet(
-        "Images", tuple(sorted(entries, key=lambda entry: entry.origin)), 0, tuple(faults), Decoding.of(options)
-    )
+    # In the caller's order. Copies stay, since each path must have its row.
+    readable = {(entry.label, entry.origin): entry for entry in entries}
+    ordered = filter(None, (readable.get((label, _origin(source))) for label, source in listed))
+    images = ImageSet("Images", tuple(ordered), 0, tuple(faults), Decoding.of(options))
     (features,) = Extractor(model).of_set(images, range(len(images)), (VECTOR,), images.name, cached=True)
     arrays = {"features": features.numpy(), "paths": np.array(images.paths), "digests": np.array(images.digests)}
     if UNLABELLED not in members:
@@ -73,9 +76,9 @@ def embed(options: EmbedOptions) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _members(paths: Sequence[PathLike]) -> Members:
-    """The images by their labels, where `eval` would find labels."""
-    members: dict[str, list[str | Packed]] = {}
+def _listed(paths: Sequence[PathLike]) -> list[tuple[str, str | Packed]]:
+    """Each image with its label, where `eval` would find labels. Those under one path are sorted."""
+    listed: list[tuple[str, str | Packed]] = []
     for path in (Path(path).expanduser() for path in paths):
         try:
             found = list_members(path)
@@ -83,11 +86,15 @@ def _members(paths: Sequence[PathLike]) -> Members:
             if path.suffix.lower() in TABLE_SUFFIXES:
                 raise
             found = {UNLABELLED: find_images([path])}
-        for label, sources in found.items():
-            members.setdefault(label, []).extend(sources)
-    if not members:
+        pairs = ((label, source) for label, sources in found.items() for source in sources)
+        listed += sorted(pairs, key=lambda pair: _origin(pair[1]))
+    if not listed:
         raise InputError("There is nothing to embed: pass images, or folders of them.")
-    return members
+    return listed
+
+
+def _origin(source: str | Packed) -> str:
+    return source if isinstance(source, str) else source.origin
 
 
 def is_feature_file(path: PathLike) -> bool:
@@ -135,7 +142,9 @@ def _read(path: Path) -> tuple[np.ndarray, list[str], list[str], list[str]]:
         with np.load(path, allow_pickle=False) as file:
             arrays = {name: file[name] for name in ("features", "labels", "digests") if name in file}
             held = ", ".join(file)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
         raise InputError(
             f"Cannot read {path} as arrays of numbers and text ({error}). Save it with np.savez."
         ) from error
@@ -159,5 +168,7 @@ def _read(path: Path) -> tuple[np.ndarray, list[str], list[str], list[str]]:
     digests = arrays.get("digests", np.empty(0))
     if digests.shape != labels.shape:
         digests = np.array([digest(row.tobytes()) for row in features])
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8", "backslashreplace")
     origins = [f"row {row}" for row in range(len(labels))]
     return features, labels.astype(str).tolist(), origins, digests.astype(str).tolist()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor
 from fsl_fast.backbones import VECTOR, Feature
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.parts import Part
+from fsl_fast.common.provenance import is_outside
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.dispatch import is_exporting
 from fsl_fast.ops.episodes import gather, in_chunks
@@ -41,6 +43,15 @@ class Head(Part):
     needs_every_class = False  # whether `forward` can fail on queries that lack some of the classes
     exports_episodes = False  # whether `forward` can be traced for ONNX, which lacks a linear solver
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # An inherited `forward` restates its own class's `fit` and `score`, and would ignore a user's.
+        entrances = {"fit", "score", "forward", "solve"}
+        newest = next(kind for kind in cls.__mro__ if entrances & vars(kind).keys())
+        if is_outside(newest) and not {"forward", "solve"} & vars(newest).keys():
+            for name in "forward", "over_views", "exports_episodes":
+                setattr(cls, name, vars(cls).get(name, vars(Head)[name]))
+
     def check(self, shapes: Shapes, ways: int) -> None:
         """Refuse features or a number of classes that a learned part cannot take."""
 
@@ -60,6 +71,8 @@ class Head(Part):
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         """Logits [E,Q,ways] for episodes over the rows of `bank`. Unless `transductive`, those of `fit` and `score`."""
+        if self.transductive:
+            raise InputError(f"'{self.name}' is transductive, so it must define `forward`, beside `fit` and `score`.")
         return score_inductively(self, bank, episodes)
 
     def over_views(self, banks: Sequence[Features], episodes: Episodes) -> Tensor:
@@ -75,6 +88,8 @@ def score_inductively(head: Head, bank: Features, episodes: Episodes) -> Tensor:
     for support, labels, query, seed in zip(episodes.support, episodes.labels, episodes.query, seeds, strict=True):
         fitted = head.fit([x[support] for x in bank], labels, episodes.ways, seed)
         scores.append(head.score(fitted, [x[query] for x in bank]))
+        if scores[-1].shape != (wanted := (len(query), episodes.ways)):
+            raise InputError(f"A head's `score` must be [queries, ways], here {wanted}, not {tuple(scores[-1].shape)}.")
     return torch.stack(scores)
 
 

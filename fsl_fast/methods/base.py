@@ -131,7 +131,18 @@ class Method(nn.Module, Generic[R]):
         with self.projector.register_forward_hook(lambda module, inputs, output: made.append(output)):
             loss = self.loss(batch)
         whole = [features for features in made if features.requires_grad and len(features) == len(batch.images)]
-        return loss + self.extra_loss(whole[0] if len(whole) == 1 else self.embed(batch.images), batch)
+        return loss + self.extra_loss(whole[0] if len(whole) == 1 else self._embed_again(batch.images), batch)
+
+    def _embed_again(self, images: Tensor) -> Tensor:
+        """On copies of BN's statistics: the loss's graph still holds them, and they have seen this batch."""
+        kept = [(layer, *named) for layer in self.modules() for named in layer.named_buffers(recurse=False)]
+        for layer, name, buffer in kept:
+            setattr(layer, name, buffer.clone())
+        try:
+            return self.embed(images)
+        finally:
+            for layer, name, buffer in kept:
+                setattr(layer, name, buffer)
 
     def extra_loss(self, features: Tensor, batch: Any) -> Tensor:
         """A term to add to `loss`. `features` are those of `embed`, with a row for each of `batch.images`."""

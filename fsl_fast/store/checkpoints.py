@@ -17,8 +17,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.parts import Part
 from fsl_fast.common.plugins import Registry
-from fsl_fast.common.progress import logger
-from fsl_fast.common.provenance import outside_sources
+from fsl_fast.common.provenance import warn_if_edited
 from fsl_fast.images import Preprocessing
 from fsl_fast.model import Model, fill
 from fsl_fast.store import tensor_file
@@ -47,8 +46,7 @@ def restore_part(
     stored = description[role]
     REGISTRIES[role].require(stored["name"], stored.get("plugin"), path)
     part = create(stored["name"], **stored["options"])
-    if "plugin" in stored and stored["plugin"]["source"] != outside_sources(part):
-        logger.warning(f"The code of the {role} '{stored['name']}' has changed since {path} was written.")
+    warn_if_edited(stored, part, path)
     fill(part, tensor_file.section(tensors, role), f"{path} is damaged")
     return part.eval()
 

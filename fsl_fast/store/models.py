@@ -15,18 +15,18 @@ from torch import Tensor, nn
 from fsl_fast import backbones, heads
 from fsl_fast.backbones import Backbone
 from fsl_fast.backbones.base import IMAGENET
-from fsl_fast.backbones.module import wrap
+from fsl_fast.backbones.module import is_as_built, wrap
 from fsl_fast.backbones.repository import exists, find_repository
 from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError
-from fsl_fast.common.files import PathLike
+from fsl_fast.common.job_options import DeviceLike, ModelLike
+from fsl_fast.common.module_state import settings_digest
 from fsl_fast.common.options import Count, checked
 from fsl_fast.data import normalise
 from fsl_fast.model import Model
 from fsl_fast.store import tensor_file
 from fsl_fast.store.checkpoints import BEST, KIND, LAST, WHAT_A_MODEL_IS, read_checkpoint
 
-ModelSource = PathLike | nn.Module
 PAPERS_SIZES = {"conv64f": 84, "resnet10": 224, "resnet12": 84, "resnet12-mct": 84, "resnet18": 84}
 
 
@@ -36,6 +36,7 @@ class LoadedModel(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.backbone, self.preprocessing = model.backbone, model.preprocessing
+        self.backbone.as_built = settings_digest(self.backbone)
         self._model = model  # with a run's head and adapter, for when this is passed on as a model
 
     def forward(self, images: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ class LoadedModel(nn.Module):
         return normalise(torch.from_numpy(pixels).permute(2, 0, 1), self.preprocessing)
 
 
-def load(model: ModelSource, *, image_size: int | None = None, device: str | torch.device | None = None) -> LoadedModel:
+def load(model: ModelLike, *, image_size: int | None = None, device: DeviceLike | None = None) -> LoadedModel:
     """A run, a checkpoint or a pretrained model as an `nn.Module` in eval mode, which is itself accepted as a model.
 
     Args:
@@ -68,12 +69,14 @@ def load(model: ModelSource, *, image_size: int | None = None, device: str | tor
     return LoadedModel(load_model(model, image_size, choose_device(device))).eval()
 
 
-def load_model(source: ModelSource, image_size: int | None = None, device: torch.device | str = "cpu") -> Model:
+def load_model(source: ModelLike, image_size: int | None = None, device: torch.device | str = "cpu") -> Model:
     image_size = checked("image_size", image_size, Count | None)
     if isinstance(source, LoadedModel):
         model = replace(source._model, backbone=source.backbone, preprocessing=source.preprocessing)
         model = copy.deepcopy(model)
         model.backbone.eval().float().requires_grad_()
+        if not is_as_built(source.backbone):
+            model = replace(model, backbone=wrap(source.backbone, preprocessing=source.preprocessing))
     elif isinstance(source, nn.Module):
         model = _with_default_head(wrap(source, image_size))
     elif not isinstance(source, str | os.PathLike):

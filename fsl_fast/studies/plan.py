@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from fsl_fast import adapt, backbones, heads
 from fsl_fast.common.errors import InputError, look_up, unknown
 from fsl_fast.common.job_options import Reading
+from fsl_fast.common.module_state import settings_digest
 from fsl_fast.common.options import complete, distinct, parse_spec
-from fsl_fast.common.provenance import file_digest, is_outside, outside_sources
+from fsl_fast.common.provenance import file_digest, is_outside
 from fsl_fast.data import parse_views
 from fsl_fast.evaluation.evaluation import check_limits
 from fsl_fast.evaluation.options import Scoring
@@ -61,7 +62,7 @@ class Run:
         digests = [file_digest(path) for path in backbones.local_files(self.backbone)]
         backbone = backbones.BACKBONES.get(backbones.parse(self.backbone)[0])
         if is_outside(method_of(self.settings)) or (backbone and is_outside(backbone)):
-            digests += outside_sources(self.untrained(classes=2, images=2)[0])
+            digests.append(settings_digest(self.untrained(classes=2, images=2)[0]))
         return digests
 
     def folder_name(self, fingerprints: list[str]) -> str:

@@ -14,9 +14,10 @@ from fsl_fast.common.devices import choose_device
 from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.job_options import takes
+from fsl_fast.common.options import as_list
 from fsl_fast.common.outputs import output_folder, refuse_an_input
 from fsl_fast.common.progress import logger
-from fsl_fast.common.provenance import plugin_record
+from fsl_fast.common.provenance import plugin_record, warn_if_edited
 from fsl_fast.data import ImageSet, open_source
 from fsl_fast.images import Preprocessing
 from fsl_fast.methods import METHODS, Method, settings_of_run
@@ -107,7 +108,7 @@ def _train(
                 given = {**given, "init": str(_pretrain(trainer, folder / runs.PRETRAINING, options))}
                 trainer = _fresh(given, source, validation, folder, device)
         replacing = not resuming and distributed.by_leader(lambda: runs.holds_run(folder))
-        trainer.run(folder, replacing, options.callbacks)
+        trainer.run(folder, replacing, as_list(options.callbacks))
     progress = trainer.progress
     if progress.best_accuracy is not None:
         logger.info(
@@ -166,6 +167,7 @@ def _resumed(
             f"{folder} can be resumed only as it was begun, apart from its length. These differ:{listing(changes)}"
         )
     method = method_of(stored)(model.backbone, recipe, len(source.classes))
+    warn_if_edited(training, method, folder)
     trainer = _trainer(method, model.preprocessing, settings, source, validation, device)
     trainer.resume(training, tensors)
     return trainer

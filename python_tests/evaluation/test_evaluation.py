@@ -187,6 +187,10 @@ def test_an_option_that_the_key_does_not_know_changes_it_only_when_set(evaluate,
     assert protocol_label(changed).endswith("skip_unreadable True")
 
 
+def test_none_among_heads_is_the_models_own(evaluate):
+    assert evaluate(head=[None, "ridge"])[0]["key"] == evaluate()[0]["key"]
+
+
 def test_bfloat16_features_are_close_and_cached_apart(evaluate, embedded, small_run):
     (exact,), once = evaluate(), len(embedded)
     (rough,) = evaluate(precision="bfloat16")

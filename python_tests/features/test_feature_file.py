@@ -34,6 +34,13 @@ def test_each_path_has_the_vector_of_the_loaded_model_and_its_folders_label(smal
         fsl_fast.embed(small_run, data, data / "x.npz")
 
 
+def test_rows_are_in_the_order_of_the_paths_given(small_run, stripes):
+    paths = [stripes / "test" / "test0" / f"{number}.png" for number in (3, 1, 3, 2)]
+    arrays = fsl_fast.embed(small_run, paths)
+    assert arrays["paths"].tolist() == list(map(str, paths))
+    np.testing.assert_allclose(arrays["features"][1], fsl_fast.embed(small_run, paths[1])["features"][0])
+
+
 def test_loose_images_get_no_labels_and_an_unreadable_one_is_named(small_run, stripes, tmp_path):
     loose = shutil.copytree(stripes / "val" / "val0", tmp_path / "loose")
     assert "labels" not in fsl_fast.embed(small_run, [loose, stripes / "test"])
