@@ -92,7 +92,7 @@ def scaled_down(stand_ins, small_run, tmp_path, monkeypatch, caplog):
 
     def small_fit(**options):
         quick = {"adapter": "finetune:epochs=1", "views": "S,SH", "folds": 2} if "adapter" in options else {}
-        return fit(**{"model": small_run} | options | quick)
+        return fit(**options | {"model": local(options["model"])[0]} | quick)
 
     replacements = [
         small_train,

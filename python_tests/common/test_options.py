@@ -13,6 +13,9 @@ def target(
     pass
 
 
+target.__module__ = "fsl_fast.heads"  # the bare numbers of a user's own part may be negative
+
+
 def test_typed_text_becomes_values():
     name, given = parse_spec("x: steps=5, lr=1e-3,fast=True,kind=b,cap=0")
     assert name == "x"
