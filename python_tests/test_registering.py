@@ -1,10 +1,13 @@
 """Users' parts from Python. Each test's module is written to a file, as the digests of its code need."""
 
 import copy
+import functools
 import importlib
+import itertools
 import os
 import sys
 import types
+from argparse import Namespace
 from unittest import mock
 
 import pytest
@@ -13,6 +16,7 @@ from torch.testing import assert_close
 
 import fsl_fast
 from fsl_fast import InputError, heads
+from fsl_fast.common.module_state import settings_digest
 from fsl_fast.methods import METHODS
 from fsl_fast.registering import REGISTRIES
 from fsl_fast.store.models import load_model
@@ -110,6 +114,31 @@ def test_a_digest_sees_closures_class_attributes_and_plain_objects():
 
     assert digest() == digest()
     assert len({digest(), digest(scale=2), digest(shift=1), *(digest(power=power) for power in range(2, 30))}) == 31
+
+
+def test_a_digest_sees_through_wrappers_and_is_steady_beside_ordinary_objects():
+    def digest(power=1, scale=1, flag=False):
+        def raised(function):
+            return functools.wraps(function)(lambda x: function(x) ** power)
+
+        network = torch.nn.Conv2d(3, 2, 1, bias=False)
+        network.weight.data.fill_(1)
+        network.steps = raised(torch.nn.functional.relu), functools.partial(lambda x, k: x * k * scale, k=1)
+        network.pretrained, network.stream, network.device = flag, sys.stderr, torch.device("cpu", next(indices))
+        network.arguments = Namespace(names={"a", "b"}, mean=torch.ones(1, 3)[:, 0], edges=torch.eye(2).to_sparse())
+        return settings_digest(network)
+
+    indices = itertools.count()
+    assert digest() == digest()
+    assert len({digest(), digest(power=2), digest(scale=2), digest(flag=True)}) == 4
+
+
+def test_a_hook_on_a_loaded_model_is_never_ignored(small_run, stripes):
+    network = fsl_fast.load(small_run)
+    network.register_forward_hook(lambda module, inputs, output: 0 * output)
+    with pytest.raises(InputError, match="Sequential"):
+        fsl_fast.embed(network, stripes / "test")
+    assert not fsl_fast.embed(torch.nn.Sequential(network), stripes / "test", image_size=16)["features"].any()
 
 
 @pytest.mark.parametrize("source", [fsl_fast.load, lambda run: fsl_fast.load(run).backbone])

@@ -71,6 +71,8 @@ def load(model: ModelLike, *, image_size: int | None = None, device: DeviceLike 
 
 def load_model(source: ModelLike, image_size: int | None = None, device: torch.device | str = "cpu") -> Model:
     image_size = checked("image_size", image_size, Count | None)
+    if isinstance(source, LoadedModel | Backbone) and _has_own_pass(source):
+        raise InputError("Its layers run without its own hooks or `forward`: pass nn.Sequential(network) instead.")
     if isinstance(source, LoadedModel):
         model = replace(source._model, backbone=source.backbone, preprocessing=source.preprocessing)
         model = copy.deepcopy(model)
@@ -88,6 +90,11 @@ def load_model(source: ModelLike, image_size: int | None = None, device: torch.d
     for part in model.parts().values():
         part.to(device)
     return model.at_size(image_size)
+
+
+def _has_own_pass(network: LoadedModel | Backbone) -> bool:
+    outermost = [network, network.backbone] if isinstance(network, LoadedModel) else [network]
+    return any(one._forward_hooks or one._forward_pre_hooks or "forward" in vars(one) for one in outermost)
 
 
 def _from_path(path: Path, image_size: int | None) -> Model:
