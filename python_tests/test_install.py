@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-KERNELS_PASS = (
-    "import fsl_fast; r = fsl_fast.doctor(); assert r.ok and all(c.error for c in r.checks if c.device == 'cpu')"
+KERNELS_PASS = (  # grouped_conv has a kernel for GPUs only
+    "import fsl_fast; r = fsl_fast.doctor(); assert r.ok; "
+    "assert {c.name for c in r.checks if c.device == 'cpu' and not c.error} == {'grouped_conv'}"
 )
 WHERE = "import _fsl_fast, fsl_fast.kernels; print(_fsl_fast.__file__, fsl_fast.kernels.__file__, sep='\\n')"
 
@@ -73,6 +74,8 @@ def test_git_holds_no_symbolic_link():
 def test_wheel_built_from_the_sdist_works_inside_and_outside_the_clone(clone, environment):
     run(sys.executable, "-m", "build", "--no-isolation", cwd=clone)  # the sdist, and from that the wheel
     environment.install(*clone.glob("dist/*.whl"))
+    installed = {path.name for path in environment.folder.glob("**/fsl_fast/reports/*")}
+    assert installed >= {path.name for path in clone.glob("fsl_fast/reports/*.*")}  # its templates too
     environment.assert_runs_kernels(cwd=clone, package_in=clone)
     assert "ok, error" in run(environment.folder / "bin" / "fsl-fast", "doctor", cwd=environment.folder).stdout
 
