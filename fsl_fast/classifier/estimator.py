@@ -26,7 +26,7 @@ from fsl_fast.common.files import PathLike
 from fsl_fast.common.job_options import DeviceLike, ModelLike, Reading, Selection, keeping, takes
 from fsl_fast.common.outputs import output_file
 from fsl_fast.common.transfers import on_host
-from fsl_fast.data import ImageSet, parse_views
+from fsl_fast.data import ImageSet
 from fsl_fast.data.image_set import Packed, gather
 from fsl_fast.data.opening import open_selection
 from fsl_fast.data.workers import in_processes, in_threads
@@ -67,7 +67,7 @@ class FewShotClassifier(Predictor, ClassifierMixin, BaseEstimator):
         """From images and their labels `y`; or, without `y`, from a folder of class folders or a path,label table."""
         options = ClassifierOptions.of(self)
         settings, device = _settings(options), choose_device(options.device)
-        views = scoring.PLAIN if options.views in (None, NONE) else parse_views(str(options.views))
+        views = scoring.views_of(options.views)
         images, names = self._open(X, y)
         if len(images.classes) < 2:
             raise InputError(f"A classifier needs two classes or more, and {images.name} has only '{names[0]}'.")

@@ -34,9 +34,10 @@ class Part(nn.Module):
 
     def digest(self) -> str:
         """Of everything that decides the part's output."""
-        decisive = {key: self.describe()[key] for key in ("name", "options")}
-        if self.has_unstated_settings or outside_sources(self):
-            decisive["code"] = [outside_sources(self), settings_digest(self)]
+        described, sources = self.describe(), outside_sources(self)
+        decisive = {"name": described["name"], "options": described["options"]}
+        if self.has_unstated_settings or sources:
+            decisive["code"] = [sources, settings_digest(self)]
         digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode())
         for key, tensor in self.state_dict().items():
             digest.update(key.encode())

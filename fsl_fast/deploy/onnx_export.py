@@ -69,13 +69,8 @@ def export(options: ExportOptions) -> Exported:
 
 
 def _graph(options: ExportOptions) -> Embedder:
-    file, episode, head, image_size, fixed_size = (
-        options.file,
-        options.episode,
-        options.head,
-        options.image_size,
-        options.fixed_size,
-    )
+    file, episode, head = options.file, options.episode, options.head
+    image_size, fixed_size = options.image_size, options.fixed_size
     source = Path() if isinstance(file, torch.nn.Module) else Path(file).expanduser()
     graph: Embedder
     if is_classifier(source):

@@ -16,7 +16,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.common.job_options import ModelLike, takes
 from fsl_fast.common.options import distinct
 from fsl_fast.common.outputs import output_folder
-from fsl_fast.data import check_episodes, check_protocol, parse_views
+from fsl_fast.data import check_episodes, check_protocol
 from fsl_fast.data.opening import open_selection
 from fsl_fast.evaluation import scoring
 from fsl_fast.evaluation.headings import System, Target, headings, systems_of
@@ -43,8 +43,8 @@ def evaluate(options: EvalOptions) -> list[Row]:
     device, out = choose_device(options.device), options.out
     folder = None if out is None else distributed.by_leader(lambda: output_folder(out))
     check_limits(options, distinct(options.shot))
-    for views in {*distinct(options.views)} - {None, NONE}:
-        parse_views(views)
+    for views in distinct(options.views):
+        scoring.views_of(views)
     work = _work(options, folder, device)
     rows: list[Row] = []
     with distributed.held_by_leader(lambda: claim(folder)) if folder else nullcontext():

@@ -13,7 +13,7 @@ import torch
 from fsl_fast import __version__
 from fsl_fast.adapt import NONE, Adapter
 from fsl_fast.common.options import distinct
-from fsl_fast.data import ImageSet, parse_views
+from fsl_fast.data import ImageSet
 from fsl_fast.evaluation import scoring
 from fsl_fast.evaluation.options import Scoring
 from fsl_fast.heads import Head
@@ -58,7 +58,7 @@ def systems_of(name: str, model: Model, options: Scoring) -> list[System]:
         for head in heads.values():
             scoring.check(model, head, adapter, options.way)
         adapter_label = adapter_spec or (adapter.name if adapter else NONE)
-        views = scoring.PLAIN if views_spec == NONE else parse_views(views_spec)
+        views = scoring.views_of(views_spec)
         systems.append(System(name, model, adapter, adapter_label, views, views_spec, heads))
     return systems
 
@@ -73,13 +73,15 @@ def headings(system: System, target: Target, options: Scoring, weights: str) -> 
         for name, value in options.values(Scoring).items()
         if name not in RESOLVED_OPTIONS and value != getattr(Scoring, name)
     }
+    adapter_digest = adapter and adapter.digest()
+    head_digests = {label: head.digest() for label, head in system.heads.items()}
+    one_cell = replace(options, image_size=preprocessing["size"], classes=options.classes and list(images.classes))
+    rerun = {"models": system.name if images.has_pixels else [], "data": target.source, **one_cell.values(Scoring)}
     for (label, head), shot in product(system.heads.items(), distinct(options.shot)):
-        parts = [weights, head.digest(), adapter and adapter.digest()]
+        parts = [weights, head_digests[label], adapter_digest]
         decisive = [parts, preprocessing, model.precision, system.views, images.fingerprint, protocol, shot]
         decisive += [others] if others else []
-        one_cell = replace(options, image_size=preprocessing["size"], classes=options.classes and list(images.classes))
         asked = {"head": label, "adapter": system.adapter_label, "views": system.views_label, "shot": shot}
-        rerun = {"models": system.name if images.has_pixels else [], "data": target.source}
         heading = Heading(
             key=hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:32],
             model=system.name,
@@ -105,7 +107,7 @@ def headings(system: System, target: Target, options: Scoring, weights: str) -> 
             adapter_options=adapter.options if adapter else {},
             training=model.training,
             environment={"fsl_fast": __version__, "torch": torch.__version__, "device": model.backbone.device.type},
-            rerun={**rerun, **one_cell.values(Scoring), **asked},
+            rerun={**rerun, **asked},
         )
         if others:
             heading["other_options"] = others

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from fsl_fast import backbones, distributed
-from fsl_fast.adapt import Adapter, SupportSet
+from fsl_fast.adapt import NONE, Adapter, SupportSet
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.memory import fits_on, in_halves
 from fsl_fast.common.progress import bar
 from fsl_fast.common.transfers import to_device
-from fsl_fast.data import ImageSet, LazyTasks, Tasks, make_views, normalise
+from fsl_fast.data import ImageSet, LazyTasks, Tasks, make_views, normalise, parse_views
 from fsl_fast.data.sampling import block_length, blocks
 from fsl_fast.features.bank import Bank
 from fsl_fast.features.embedding import Extractor, joined
@@ -75,6 +75,10 @@ class Trial:
         while predictions := list(islice(stored, length)):
             accuracies += self._grade(torch.tensor(predictions), len(accuracies))
         return accuracies
+
+
+def views_of(spec: str | None) -> tuple[str, ...]:
+    return PLAIN if spec in (None, NONE) else parse_views(str(spec))
 
 
 def check(model: Model, head: Head, adapter: Adapter | None, ways: int) -> None:

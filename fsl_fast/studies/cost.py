@@ -13,7 +13,6 @@ from torch import Tensor
 from fsl_fast import backbones
 from fsl_fast.adapt.memory import kept_for_gradient
 from fsl_fast.common.parts import seeded
-from fsl_fast.data import parse_views
 from fsl_fast.evaluation import scoring
 from fsl_fast.features.embedding import batch_size
 from fsl_fast.methods import EpisodicRecipe
@@ -72,7 +71,7 @@ class Prices:
         drawn = sum(options.episodes * options.way * (shot + options.query) for shot in job.shots)
         if adapter is None and job.views == "none":
             return embed * min(drawn, images)
-        views = 1 if job.views == "none" else len(parse_views(job.views))
+        views = len(scoring.views_of(job.views))
         passes = adapter.options.get("epochs", adapter.options.get("steps", 0)) if adapter else 0
         return views * (drawn * embed + passes * options.episodes * options.way * sum(job.shots) * train)
 

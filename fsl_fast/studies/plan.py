@@ -16,9 +16,9 @@ from fsl_fast.common.job_options import Reading
 from fsl_fast.common.module_state import settings_digest
 from fsl_fast.common.options import complete, distinct, parse_spec
 from fsl_fast.common.provenance import file_digest, is_outside
-from fsl_fast.data import parse_views
 from fsl_fast.evaluation.evaluation import check_limits
 from fsl_fast.evaluation.options import Scoring
+from fsl_fast.evaluation.scoring import views_of
 from fsl_fast.heads.ldp import LDP
 from fsl_fast.images import Preprocessing
 from fsl_fast.methods import METHODS, Method, Recipe
@@ -239,8 +239,8 @@ def _jobs_of(run: Run, block: Section, former: bool) -> list[Job]:
         specs["head"] = [head and _former_head(head) for head in specs["head"]]
     for adapter in set(specs["adapter"]) - {None, adapt.NONE}:
         _check_part("adapter", adapter, adapt.ADAPTERS)
-    for views in set(specs["views"]) - {adapt.NONE}:
-        parse_views(views)
+    for views in specs["views"]:
+        views_of(views)
     return [
         Job(run, name, data, adapter, views, specs["head"], distinct(options.shot), options)
         for adapter, views, data in product(specs["adapter"], specs["views"], block["data"])
