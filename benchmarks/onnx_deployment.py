@@ -21,7 +21,7 @@ from fsl_fast.classifier.options import DEFAULT_MODEL
 from fsl_fast.common.job_options import Decoding
 from fsl_fast.deploy.summary import Exported
 from fsl_fast.images.reading import read_image
-from fsl_fast.runtime.onnx_classifier import open_session
+from fsl_fast.runtime.onnx_model import open_session
 
 WAYS = SHOTS = 5
 FOR_INT8 = 40  # images of each class

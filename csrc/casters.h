@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "dlpack.h"
+#include "engine/engine.h"
 
 namespace pybind11::detail {
 
@@ -45,6 +46,17 @@ struct type_caster<fsl::Episodes> {
     using Rows = fsl::View<const fsl::Index, 2>;
     std::tie(value.support, value.labels, value.query, value.ways) =
         source.cast<std::tuple<Rows, Rows, Rows, fsl::Index>>();
+    return true;
+  }
+};
+
+template <>
+struct type_caster<fsl::Linear> {
+  PYBIND11_TYPE_CASTER(fsl::Linear, const_name("(gamma, beta, eps, weight, bias)"));
+
+  bool load(handle source, bool) {
+    std::tie(value.gamma, value.beta, value.eps, value.weight, value.bias) =
+        source.cast<std::tuple<fsl::In<1>, fsl::In<1>, double, fsl::View<const fsl::Word, 3>, fsl::In<1>>>();
     return true;
   }
 };

@@ -1,6 +1,8 @@
-// The module _fsl_fast: one submodule of kernels for each instruction set that this CPU runs.
+// The module _fsl_fast: a submodule for each instruction set, and for each build of the engine, that this CPU runs.
 #include "casters.h"
 #include "cpu/kernels.h"
+#include "cpu/own_threads.h"
+#include "engine/engine.h"
 
 namespace py = pybind11;
 using namespace fsl;
@@ -30,4 +32,16 @@ PYBIND11_MODULE(_fsl_fast, module) {
   }
   module.attr("built") = py::tuple(built);
   module.attr("usable") = py::tuple(usable);
+
+  py::dict engines;
+  const List<EngineBuild> builds = engine_builds();
+  for (Index i = 0; i < builds.count; ++i) {
+    const EngineBuild& build = builds.items[i];
+    if (!build.usable) continue;
+    py::module_ submodule = module.def_submodule((std::string("engine_") + build.name).c_str());
+    build.engine->for_each([&](const char* name, auto* kernel) { bind(submodule, name, kernel); });
+    engines[build.name] = submodule;
+  }
+  module.attr("engines") = engines;
+  module.attr("own_threads") = reinterpret_cast<std::uintptr_t>(&fork_own_threads);
 }

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsl_fast.backbones import Backbone
+from fsl_fast.backbones.native import Description
 from fsl_fast.common.parts import Part, evaluating
 
 
@@ -63,6 +64,13 @@ class Classified(Backbone):
 
     def run(self, images: Tensor, depth: int) -> tuple[Tensor, list[Tensor]]:
         return self.body.run(images, depth)
+
+    @property
+    def may_suit_engine(self) -> bool:  # type: ignore[override]
+        return self.body.may_suit_engine
+
+    def describe_for_engine(self, size: int | None) -> Description | None:
+        return self.body.describe_for_engine(size)
 
     def classify(self, vectors: Tensor) -> Tensor:
         return F.linear(vectors, self.weight, self.bias)

@@ -5,27 +5,30 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from fsl_fast.backbones import transformers_model
-from fsl_fast.backbones.base import LOGITS, MAP, VECTOR, Backbone, Feature, Staged
+from fsl_fast.backbones.base import Backbone, Staged
 from fsl_fast.backbones.conv64f import Conv64F
 from fsl_fast.backbones.layers import ConvBN
+from fsl_fast.backbones.native import Autocast, NativePass
 from fsl_fast.backbones.repository import CONFIG, FOLDER, HUB, TIMM, Repository, exists, find_repository
 from fsl_fast.backbones.resnet import resnet10, resnet18
 from fsl_fast.backbones.resnet12 import resnet12, resnet12_mct
 from fsl_fast.backbones.weights import read_state
 from fsl_fast.common.errors import InputError, unknown
 from fsl_fast.common.files import PathLike
+from fsl_fast.common.job_options import Precision
 from fsl_fast.common.module_state import settings_digest
-from fsl_fast.common.options import parse_spec
+from fsl_fast.common.options import checked, parse_spec
 from fsl_fast.common.parts import build
 from fsl_fast.common.plugins import Registry
+from fsl_fast.runtime.features import LOGITS, MAP, VECTOR, Feature
 
 __all__ = [
     "BACKBONES",
@@ -162,10 +165,36 @@ def _unknown(name: str) -> InputError:
     return unknown("backbone", name, [*BACKBONES, f"{TIMM}NAME", "a Hugging Face OWNER/NAME"])
 
 
-def freeze(module: Module) -> Module:
-    """A copy for inference: eval mode, channels last, and the papers' BN layers folded into their convolutions."""
-    frozen = copy.deepcopy(module).eval()
+def freeze(module: Module, precision: str = "auto", *, size: int | None = None) -> Module:
+    """A copy for inference: eval mode, channels last, and the papers' BN layers folded into their convolutions.
+
+    Args:
+        module: A backbone, or any module.
+        precision: With "auto", a vision transformer that the engine knows runs on it, on the CPU, within 4e-3 of
+            float32. "float32" leaves every layer exact. "bfloat16" takes the engine's fastest products, or else
+            PyTorch's autocast.
+        size: The side of the images that the engine is to take; by default the backbone's own. Others go to PyTorch.
+
+    Example:
+        >>> frozen = backbones.freeze(backbones.create("timm/vit_small_patch14_dinov2.lvd142m"))
+    """
+    precision = checked("precision", precision, Precision)
+    frozen: Any = copy.deepcopy(module).eval()
     for layer in list(frozen.modules()):
         if isinstance(layer, ConvBN):
             layer.fold()
-    return frozen.requires_grad_(False).to(memory_format=torch.channels_last)
+    frozen.requires_grad_(False).to(memory_format=torch.channels_last)
+    found = list(_outermost_backbones(frozen))
+    for backbone in found:
+        backbone.autocasts = False
+        backbone.native_pass = NativePass.of(backbone, precision, size) if backbone.may_suit_engine else None
+        backbone.autocasts = precision == "bfloat16"
+    return cast(Module, Autocast(frozen).eval()) if precision == "bfloat16" and not found else frozen
+
+
+def _outermost_backbones(module: nn.Module) -> Iterator[Backbone]:
+    if isinstance(module, Backbone):
+        yield module
+        return
+    for child in module.children():
+        yield from _outermost_backbones(child)

@@ -2,60 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fsl_fast.backbones import weights
+from fsl_fast.backbones.native import Description, NativePass
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.parts import Part, evaluating
 from fsl_fast.images import Preprocessing
+from fsl_fast.runtime.features import VECTOR, Feature
 
-EVERY_STAGE = 10_000  # a depth that no network has
 LARGEST_DEFAULT_SIZE = 224  # of a pretrained model's input, in pixels
 IMAGENET = Preprocessing(size=224, resize=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
-
-
-@dataclass(frozen=True)
-class Feature:
-    """A "vector" is [B,D], and "logits" are [B,ways], from the classifier that an adapter trained.
-
-    The other kinds are read from a stage, or a transformer's block: its "map" [B,H,W,C], the map's "mean" [B,C], and
-    its class "token" [B,C], for which the mean stands in where the network has none. A feature of the kind "image" is
-    read from the images themselves, by a subclass.
-    """
-
-    kind: Literal["vector", "logits", "map", "mean", "token", "image"]
-    stage: int = -1  # counted from the end
-    mirrored: bool = False
-    depth: float | None = None  # in place of `stage`: the nearest to this share of all the stages
-
-    @property
-    def reach(self) -> int:
-        """How many of the last stages a pass must keep."""
-        if self.kind in ("vector", "logits", "image"):
-            return 0
-        return -self.stage if self.depth is None else EVERY_STAGE
-
-    def read(self, stages: Sequence[Tensor]) -> Tensor:
-        stage = stages[self.stage if self.depth is None else max(0, int(self.depth * len(stages) + 0.5) - 1)]
-        if stage.ndim == 4:
-            maps = stage.permute(0, 2, 3, 1)
-        elif self.kind == "token":
-            return stage[:, 0]
-        else:
-            maps = stage[:, 1:].unflatten(1, (math.isqrt(stage.shape[1] - 1), -1))
-        return maps if self.kind == "map" else maps.mean((1, 2))
-
-
-VECTOR = Feature("vector")
-MAP = Feature("map")
-LOGITS = Feature("logits")
 
 
 class Backbone(Part):
@@ -72,6 +34,10 @@ class Backbone(Part):
 
     pretrained = False  # a method then leaves the weights as they are, whatever start its paper draws
     as_built: str | None = None  # its `settings_digest` when a user got it, by which changes to its layers are noticed
+    may_suit_engine = False  # whether `describe_for_engine` is worth asking
+    # `freeze` sets these on its copy.
+    native_pass: NativePass | None = None
+    autocasts = False
 
     def run(self, images: Tensor, depth: int) -> tuple[Tensor, list[Tensor]]:
         """The feature vector, and at least the last `depth` stages.
@@ -92,14 +58,28 @@ class Backbone(Part):
             "The head 'tuned' scores with the classifier that an adapter trains: add `adapter='finetune'`."
         )
 
+    def describe_for_engine(self, size: int | None) -> Description | None:
+        """What `run` computes on images of that size, or of its own, if the engine has all the parts."""
+        return None
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.run(images, 0)[0]
+        return self.extract(images, [VECTOR])[0] if self.native_pass or self.autocasts else self.run(images, 0)[0]
 
     def extract(self, images: Tensor, features: Sequence[Feature]) -> list[Tensor]:
         """One pass for each orientation that `features` name."""
-        depth = max((feature.reach for feature in features), default=0)
+        if self.native_pass and self.native_pass.takes(images):
+            return self._read(images, features, partial(self.native_pass.run, features=features))
+        run = partial(self.run, depth=max((feature.reach for feature in features), default=0))
+        if not self.autocasts:
+            return self._read(images, features, run)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return [feature.to(images.dtype) for feature in self._read(images, features, run)]
+
+    def _read(
+        self, images: Tensor, features: Sequence[Feature], run: Callable[[Tensor], tuple[Tensor, list[Tensor]]]
+    ) -> list[Tensor]:
         orientations = sorted({feature.mirrored for feature in features if feature.kind != "image"})
-        passes = {mirrored: self.run(images.flip(-1) if mirrored else images, depth) for mirrored in orientations}
+        passes = {mirrored: run(images.flip(-1) if mirrored else images) for mirrored in orientations}
 
         def pick(feature: Feature) -> Tensor:
             if feature.kind == "image":

@@ -14,13 +14,15 @@ import timm
 import torch
 from torch import Tensor
 
-from fsl_fast.backbones import weights
-from fsl_fast.backbones.base import EVERY_STAGE, LARGEST_DEFAULT_SIZE, Backbone
+from fsl_fast.backbones import recognition, weights
+from fsl_fast.backbones.base import LARGEST_DEFAULT_SIZE, Backbone
 from fsl_fast.backbones.layers import use_winograd
+from fsl_fast.backbones.native import Description
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.options import Count, Fraction, as_list
 from fsl_fast.images import Preprocessing
+from fsl_fast.runtime.features import EVERY_STAGE
 
 # Arguments of `timm.create_model` that are no part of an architecture. Some of them name files or downloads.
 NOT_ARCHITECTURE = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "device", "dtype")
@@ -99,6 +101,14 @@ class TimmModel(Backbone):
         self.network, self.preprocessing = network, preprocessing
         use_winograd(network)
         self.normalises_stages = True
+
+    @property
+    def may_suit_engine(self) -> bool:  # type: ignore[override]
+        return type(self) is TimmModel and isinstance(self.network, recognition.NETWORKS)
+
+    def describe_for_engine(self, size: int | None) -> Description | None:
+        size = size or self.preprocessing.size
+        return recognition.describe_transformer(self, self.network, size, self._gives_class_tokens())
 
     def load_weights(self, state: Mapping[str, Tensor], path: PathLike) -> None:
         """timm's own loader would leave the layers that a file lacks as they are."""

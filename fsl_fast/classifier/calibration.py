@@ -8,20 +8,19 @@ import statistics
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import optimize, stats
+from scipy import optimize, special
 from torch import Tensor
 
 from fsl_fast.classifier.file import Support
 from fsl_fast.classifier.held_out import THINNINGS, thinned
-from fsl_fast.heads.base import squared_distances
-from fsl_fast.heads.mix_ridge import standardise
+from fsl_fast.runtime.decision import Distances
+from fsl_fast.runtime.mix_ridge import standardise
 
 # Limits on the inverse temperature, in units of the scores' spread. The lower keeps the labels apart in float32.
 FLATTEST, SHARPEST = 0.05, 50.0
 DOUBT = 0.25  # imagined images, as many wrong as right, that join the held-out ones
 ADAPTED_LEAD = 6.0  # in logits; an adapted network pulls its support apart, however hard the classes are
 FALSE_ALARMS = 0.025  # the share of familiar images that may be flagged
-LEAST_COSINE = 0.02
 LEAST_SPREAD = 0.1  # of log distances; two or three images cannot show theirs
 ENOUGH_DISTANCES = 200  # over all the thinned supports of one size
 
@@ -73,18 +72,10 @@ def one_shot_lead(vectors: Tensor) -> float:
     return max(1.0, 22 * min(spread, 1.0) ** 1.65 * (len(vectors) / 5) ** 0.3)
 
 
-def distances(vectors: Tensor, support: Tensor) -> Tensor:
-    """[Q,S]: (1 - cosine) / cosine, which has room to grow where unrelated images are all but orthogonal."""
-    vectors, support = F.normalize(vectors), F.normalize(support)
-    vectors, support = vectors - support.mean(0), support - support.mean(0)  # or the expanded square would cancel
-    gaps = squared_distances(vectors, support) / 2
-    return gaps / (1 - gaps).clamp(min=LEAST_COSINE)
-
-
 def distances_between_examples(vectors: Tensor, support: Support) -> Tensor:
     """[n,n], from the support's `vectors`: how far each example, if held out, is from the nearest image of another."""
     rows = support.examples.rows
-    to_images = distances(vectors[rows], vectors)
+    to_images = Distances(vectors)(vectors[rows])
     between = to_images.new_full((len(rows), len(rows)), torch.inf)
     return between.scatter_reduce_(1, support.groups.expand_as(to_images), to_images, "amin").fill_diagonal_(torch.inf)
 
@@ -115,5 +106,5 @@ def _prediction_limit(nearest: Tensor) -> float:
     # A few very close pairs, such as two views of open water, would inflate the deviation.
     nearest = nearest[nearest >= nearest.median() / 4]
     logs, count = nearest.double().clamp(min=1e-12).log(), len(nearest)
-    deviations = stats.t.ppf(1 - FALSE_ALARMS, max(count - 1, 4)) * math.sqrt(1 + 1 / count)
+    deviations = special.stdtrit(max(count - 1, 4), 1 - FALSE_ALARMS) * math.sqrt(1 + 1 / count)
     return math.exp(float(logs.mean()) + deviations * max(float(logs.std()), LEAST_SPREAD))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import special
 from torch import Tensor
 
 from fsl_fast.classifier.calibration import FLATTEST, SHARPEST, centred_scores, class_weights
@@ -19,8 +19,8 @@ DESIGN_EFFECT = 1.25
 def interval(accuracy: float, trials: float) -> tuple[float, float]:
     """Clopper and Pearson's 95% interval, for trials that need not be whole. One error does not rule out 100%."""
     right, wrong = accuracy * trials, (1 - accuracy) * trials
-    low = stats.beta.ppf(0.025, right, wrong + 1) if right > 0 else 0
-    high = stats.beta.ppf(0.975, right + 1, wrong) if wrong > 1 else 1
+    low = special.betaincinv(right, wrong + 1, 0.025) if right > 0 else 0
+    high = special.betaincinv(right + 1, wrong, 0.975) if wrong > 1 else 1
     return float(low), float(high)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from json import JSONDecodeError
@@ -19,27 +18,28 @@ from fsl_fast.backbones import VECTOR, Backbone, Feature
 from fsl_fast.backbones.module import MODULE, wrap
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.job_options import Decoding
-from fsl_fast.heads.base import Fitted
+from fsl_fast.common.stored import FORMER_PRECISION
+from fsl_fast.features.embedding import Extractor
+from fsl_fast.heads.base import Features, Fitted
 from fsl_fast.images import Preprocessing
 from fsl_fast.model import Model, fill
+from fsl_fast.runtime.decision import Calibration
+from fsl_fast.runtime.features import described
 from fsl_fast.store import tensor_file
 from fsl_fast.store.checkpoints import restore_part
 from fsl_fast.store.models import LoadedModel
 
 KIND = "classifier"
-# The name in the file of each field of a `Calibration`.
-CALIBRATION_KEYS = {
-    "inverse_temperature": "sharpness",
-    "offsets": "offsets",
-    "novelty_thresholds": "reach",
-    "held_out": "held_out",
-}
 Label = str | int | float | bool
 
 
 def kept_features(head: heads.Head) -> tuple[Feature, ...]:
     """The head's features, and then the vector if they lack it, since novelty is measured on that."""
     return head.needs if VECTOR in head.needs else (*head.needs, VECTOR)
+
+
+def vectors_of(head: heads.Head, features: Features) -> Tensor:
+    return features[kept_features(head).index(VECTOR)]
 
 
 class Examples(NamedTuple):
@@ -77,16 +77,6 @@ class Support:
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """probabilities = softmax(inverse_temperature * (scores - offsets)); novelty is the least distance / threshold."""
-
-    inverse_temperature: float
-    offsets: list[float]  # what each class's score owes to its number of images
-    novelty_thresholds: list[float]  # for each class; a small one needs a wider threshold to cover as much
-    held_out: bool  # whether held-out scores set the temperature; otherwise it is a guess
-
-
-@dataclass(frozen=True)
 class Suspect:
     """A support image that, when held out, makes another label likelier than its own, although few labels are wrong."""
 
@@ -110,7 +100,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Classifier:
-    model: Model  # its backbone is already adapted, so it has no adapter
+    extractor: Extractor  # of the fit, so that the network is frozen only once
     support: Support
     fitted: Fitted
     calibration: Calibration
@@ -118,8 +108,13 @@ class Classifier:
     settings: dict[str, Any]  # the options of the fit
 
     @property
+    def model(self) -> Model:
+        """Its backbone is already adapted, so it has no adapter."""
+        return self.extractor.model
+
+    @property
     def decoding(self) -> Decoding:
-        return Decoding(**{name: self.settings[name] for name in Decoding.hints() if name in self.settings})
+        return Decoding.stated_in(self.settings)
 
     @property
     def adapted(self) -> bool:
@@ -134,31 +129,26 @@ def is_classifier(path: Path) -> bool:
         return False
 
 
-def _described(features: Sequence[Feature]) -> list[dict[str, Any]]:
-    """Without defaults, so that a field that a later release adds changes nothing."""
-    plain = asdict(Feature("vector"))
-    return [
-        {"type": type(one).__name__, **{key: value for key, value in asdict(one).items() if value != plain.get(key)}}
-        for one in features
-    ]
-
-
 def save_classifier(path: Path, classifier: Classifier) -> None:
     model, support, estimate = classifier.model, classifier.support, classifier.estimate
     tuned = model.backbone if isinstance(model.backbone, Classified) else None
     body = tuned.body if tuned else model.backbone
+    # A module's file holds no code, and so does not run without the module, whatever that is made of.
+    native = None if body.name == MODULE else classifier.extractor.engine_description()
     description = {
         "version": __version__,
         "backbone": body.describe(),
+        "engine": native and native.spec,
         "head": model.head.describe(),
         "preprocessing": asdict(model.preprocessing),
-        "features": _described(kept_features(model.head)),
+        "features": described(kept_features(model.head)),
         "support": {"classes": support.classes, "paths": support.paths, "digests": support.digests},
-        "calibration": {key: getattr(classifier.calibration, field) for field, key in CALIBRATION_KEYS.items()},
+        "calibration": classifier.calibration.stored(),
         "estimate": estimate and asdict(estimate),
         "settings": classifier.settings,
     }
     tensors = {
+        **({f"engine.{name}": tensor for name, tensor in native.derived.items()} if native else {}),
         **nn.ModuleDict({"backbone": body, "head": model.head}).state_dict(),
         **({"tuned.weight": tuned.weight, "tuned.bias": tuned.bias} if tuned else {}),
         **{f"fitted.{name}": tensor for name, tensor in classifier.fitted.items()},
@@ -210,7 +200,7 @@ def _restore(
     head = restore_part(path, description, tensors, "head", _create_head).to(device)
     if tuned := tensor_file.section(tensors, "tuned"):
         backbone = Classified(backbone, **tuned)
-    if description["features"] != _described(kept_features(head)):
+    if description["features"] != described(kept_features(head)):
         raise InputError(
             f"{path} holds other features than '{head.name}' reads here: use fsl_fast {description['version']}."
         )
@@ -218,14 +208,15 @@ def _restore(
     if not isinstance(description["calibration"]["reach"], list):
         _migrate_format_1(description, tensors)
     by_image: dict[str, Any] = {name: tensors[f"support.{name}"] for name in ("labels", "spectra", "groups")}
-    estimate = description["estimate"]
+    estimate, settings = description["estimate"], {"precision": FORMER_PRECISION, **description["settings"]}
+    model = Model(backbone.eval(), Preprocessing(**description["preprocessing"]), head, precision=settings["precision"])
     return Classifier(
-        Model(backbone.eval(), Preprocessing(**description["preprocessing"]), head),
+        Extractor(model),
         Support(**description["support"], **by_image, features=features),
         tensor_file.section(tensors, "fitted"),
-        Calibration(**{field: description["calibration"][key] for field, key in CALIBRATION_KEYS.items()}),
+        Calibration.from_stored(description["calibration"]),
         estimate and Estimate(**{**estimate, "suspects": [Suspect(**one) for one in estimate["suspects"]]}),
-        description["settings"],
+        settings,
     )
 
 

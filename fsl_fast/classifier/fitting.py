@@ -8,58 +8,35 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fsl_fast import backbones
 from fsl_fast.adapt import Adapter, SupportSet
 from fsl_fast.adapt.base import Classified
-from fsl_fast.backbones import LOGITS, VECTOR
+from fsl_fast.backbones import LOGITS
 from fsl_fast.classifier import calibration
 from fsl_fast.classifier.estimate import estimate
-from fsl_fast.classifier.file import Calibration, Classifier, Examples, Label, Support, kept_features
+from fsl_fast.classifier.file import Classifier, Examples, Label, Support, kept_features, vectors_of
 from fsl_fast.classifier.held_out import HeldOut, hold_out, hold_out_evenly, score_folds, stratified_folds
 from fsl_fast.classifier.near_copies import SPECTRUM, class_sizes, group_near_copies
 from fsl_fast.classifier.size_offsets import size_offsets
 from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.progress import bar, logger
-from fsl_fast.common.transfers import to_device
 from fsl_fast.data import ImageSet, load_pixels, make_views, normalise
 from fsl_fast.data.names import refuse_near_names
 from fsl_fast.features.embedding import Extractor, Needs
 from fsl_fast.heads.base import Features, Head
 from fsl_fast.heads.meta_linear import order_of_appearance
 from fsl_fast.model import Model
+from fsl_fast.runtime.decision import Calibration
 
 
-class Decision(nn.Module):
-    """Features -> probabilities and novelty, for `predict` and for the ONNX graph alike."""
-
-    def __init__(self, classifier: Classifier) -> None:
-        super().__init__()
-        self.head, self.fitted, self.calibration = classifier.model.head, classifier.fitted, classifier.calibration
-        self.known = vectors_of(self.head, classifier.support.features)
-        self.offsets = self.beside_known(self.calibration.offsets)
-        self.novelty_thresholds = self.beside_known(self.calibration.novelty_thresholds)[classifier.support.labels]
-
-    def beside_known(self, values: list[float]) -> Tensor:
-        return to_device(torch.tensor(values, dtype=self.known.dtype), self.known.device)
-
-    def forward(self, features: Features) -> tuple[Tensor, Tensor]:
-        return self.weigh(self.head.score(self.fitted, features[: len(self.head.needs)]), features)
-
-    def weigh(self, scores: Tensor, features: Features) -> tuple[Tensor, Tensor]:
-        novelty = (calibration.distances(vectors_of(self.head, features), self.known) / self.novelty_thresholds).amin(1)
-        return (self.calibration.inverse_temperature * (scores - self.offsets)).softmax(1), novelty
-
-
-def vectors_of(head: Head, features: Features) -> Tensor:
-    return features[kept_features(head).index(VECTOR)]
-
-
-def embed_support(model: Model, images: ImageSet, indices: Sequence[int], cached: bool) -> tuple[list[Tensor], Tensor]:
+def embed_support(
+    extractor: Extractor, images: ImageSet, indices: Sequence[int], cached: bool
+) -> tuple[list[Tensor], Tensor]:
     """The images' `kept_features`, and their spectra."""
-    found = Extractor(model).of_set(images, indices, (*kept_features(model.head), SPECTRUM), images.name, cached)
-    found = [feature.to(model.backbone.device) for feature in found]
+    found = extractor.of_set(images, indices, (*kept_features(extractor.model.head), SPECTRUM), images.name, cached)
+    found = [feature.to(extractor.device) for feature in found]
     return found[:-1], found[-1]
 
 
@@ -85,12 +62,12 @@ def arrange(
 
 
 @torch.no_grad()
-def fit_head(model: Model, support: Support, settings: dict[str, Any]) -> Classifier:
+def fit_head(extractor: Extractor, support: Support, settings: dict[str, Any]) -> Classifier:
     """On features from a backbone that has not seen these labels."""
-    head, examples, seed = model.head, support.examples, settings["seed"]
+    head, examples, seed = extractor.model.head, support.examples, settings["seed"]
     held, offsets = _held_out_with_offsets(head, examples, seed)
     between = calibration.distances_between_examples(vectors_of(head, support.features), support)
-    return _calibrated(model, support, settings, held, between, offsets, hold_out_evenly(head, examples, seed))
+    return _calibrated(extractor, support, settings, held, between, offsets, hold_out_evenly(head, examples, seed))
 
 
 @torch.no_grad()
@@ -148,7 +125,8 @@ def fit_adapted(
             between[fold] = distances_in(without)[fold]
             advance()
     held = HeldOut(torch.cat(folds), torch.cat(scores), f"{len(folds)}-fold, adapted anew") if folds else None
-    return _calibrated(replace(model, backbone=adapted), support, settings, held, between, offsets, adapted=True)
+    extractor = Extractor(replace(model, backbone=adapted))
+    return _calibrated(extractor, support, settings, held, between, offsets, adapted=True)
 
 
 @torch.no_grad()
@@ -166,7 +144,7 @@ def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classif
     if not new:
         return old
     model.head.check([x.shape[1:] for x in known.features], len({*before, *(names[row] for row in new)}))
-    features, spectra = embed_support(model, images, new, cached=not old.adapted)
+    features, spectra = embed_support(old.extractor, images, new, cached=not old.adapted)
     support = arrange(
         before + [names[row] for row in new],
         known.paths + [images.paths[row] for row in new],
@@ -175,13 +153,13 @@ def extend(old: Classifier, images: ImageSet, names: Sequence[Label]) -> Classif
         torch.cat([F.pad(known.spectra, (0, spectra.shape[1] - known.spectra.shape[1])), spectra]),
     )
     if not old.adapted:
-        return fit_head(model, support, old.settings)
+        return fit_head(old.extractor, support, old.settings)
     # The backbone knows the old labels, so no image can be held out of it any more.
     old_thresholds = dict(zip(known.classes, old.calibration.novelty_thresholds, strict=True))
     novelty_thresholds = [old_thresholds.get(name, max(old.calibration.novelty_thresholds)) for name in support.classes]
     offsets = _held_out_with_offsets(model.head, support.examples, old.settings["seed"])[1].tolist()
     kept = replace(old.calibration, offsets=offsets, novelty_thresholds=novelty_thresholds, held_out=False)
-    return Classifier(model, support, _fit(model.head, support, old.settings), kept, None, old.settings)
+    return Classifier(old.extractor, support, _fit(model.head, support, old.settings), kept, None, old.settings)
 
 
 def _held_out_with_offsets(head: Head, examples: Examples, seed: int) -> tuple[HeldOut | None, Tensor]:
@@ -234,7 +212,7 @@ def _fit(head: Head, support: Support, settings: dict[str, Any]) -> dict[str, Te
 
 
 def _calibrated(
-    model: Model,
+    extractor: Extractor,
     support: Support,
     settings: dict[str, Any],
     held: HeldOut | None,
@@ -243,7 +221,8 @@ def _calibrated(
     even: HeldOut | None = None,
     adapted: bool = False,
 ) -> Classifier:
-    head, examples, fitted, summary = model.head, support.examples, _fit(model.head, support, settings), None
+    head, examples, summary = extractor.model.head, support.examples, None
+    fitted = _fit(head, support, settings)
     if held:
         inverse_temperature = calibration.fit_inverse_temperature(
             (even or held).scores, examples.labels[(even or held).rows]
@@ -256,7 +235,7 @@ def _calibrated(
         inverse_temperature = calibration.guess_inverse_temperature(own_scores, examples.labels, lead)
     novelty_thresholds = calibration.fit_novelty_thresholds(between, examples.labels, settings["seed"])
     return Classifier(
-        model,
+        extractor,
         support,
         fitted,
         Calibration(inverse_temperature, offsets.tolist(), novelty_thresholds, held is not None),

@@ -18,8 +18,8 @@ from torch import Tensor
 from fsl_fast.backbones import Feature
 from fsl_fast.common.transfers import to_device
 from fsl_fast.heads.base import Features
-from fsl_fast.heads.mix_ridge import standardise
 from fsl_fast.ops.linear_head import in_solver_dtype
+from fsl_fast.runtime.mix_ridge import standardise
 
 SIDE = 64  # pixels
 LOWEST_FREQUENCY, HIGHEST_FREQUENCY = 2, 24  # cycles across the image

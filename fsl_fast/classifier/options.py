@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from fsl_fast.common.files import PathLike
@@ -14,6 +14,7 @@ from fsl_fast.common.job_options import (
     ModelLike,
     OnDevice,
     Options,
+    Precision,
     Reading,
     Replacing,
     Several,
@@ -21,13 +22,14 @@ from fsl_fast.common.job_options import (
     option,
 )
 from fsl_fast.common.options import Integer
+from fsl_fast.features.options import Embedding
 
 DEFAULT_MODEL = "timm/vit_small_patch14_dinov2.lvd142m"
 Folds = Annotated[int, lambda value: value != 1, "2 or more, or 0 for no estimate"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fitting(Sized, Decoding):
+class Fitting(Sized, Decoding, Embedding):
     """All that decides a fit. A classifier's file records it."""
 
     model: ModelLike = option(MODELS, DEFAULT_MODEL, type=str)
@@ -60,3 +62,5 @@ class PredictOptions(Labelling, Decoding, Replacing, Extensible, OnDevice):
     file: PathLike = option("A fitted classifier, or its ONNX export.", argument="FILE")
     paths: Several[PathLike] = option("Images, or folders of them.", argument="PATH...")
     out: PathLike | None = option("The CSV table to write. Without one, the command prints it.", None)
+    _: KW_ONLY
+    precision: Precision | None = option("auto, float32 or bfloat16; by default that of the fit.", None)

@@ -1,8 +1,9 @@
-"""`predict`: labels for new images. With an ONNX file it imports no torch."""
+"""`predict`: labels for new images. It imports torch only for a classifier that `runtime` cannot run."""
 
 from __future__ import annotations
 
 import hashlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,7 +22,10 @@ from fsl_fast.common.progress import bar, logger
 from fsl_fast.images.finding import find_images
 from fsl_fast.images.sources import Source, check_sources
 from fsl_fast.reports.predictions import summary
-from fsl_fast.runtime.predictor import Predictions, Predictor, raise_for_unreadable
+from fsl_fast.runtime.classifier import is_tensor_file
+from fsl_fast.runtime.predictor import NeedsTorch, Predictions, Predictor, raise_for_unreadable
+
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL
 
 
 @takes(PredictOptions)
@@ -66,7 +70,11 @@ def _label(options: PredictOptions, receive: Callable[[Predictions], None], stre
 
     table = PrintedTable(stream) if stream else Table()
     if saved:
-        key = _key(file, images, [saved.name, *options.values(Labelling).values(), *decoding.values().values()])
+        key = _key(
+            file,
+            images,
+            [saved.name, options.precision, *options.values(Labelling).values(), *decoding.values().values()],
+        )
         # Transductive labels depend on all the images, so the rest cannot be labelled apart.
         table = SavedTable(saved, key, classifier.classes_, resume=not options.transductive)
     try:
@@ -98,19 +106,35 @@ def _key(file: Path, images: Sequence[str], options: list[object]) -> str:
 
 
 def _load(path: Path, options: PredictOptions) -> Predictor:
-    try:
-        with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows the header's length
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Pass a file that `fsl-fast fit` or `export` wrote.") from error
-    if is_safetensors:
-        if find_spec("torch") is None:
-            raise InputError(f"{path} needs torch. Pass the ONNX file that `fsl-fast export` makes of it.")
-        from fsl_fast.classifier.estimator import FewShotClassifier
+    alone_on_cpu = not options.transductive and str(options.device or "cpu") == "cpu"
+    if not is_tensor_file(path):
+        if not alone_on_cpu:
+            raise InputError(
+                "An ONNX file scores each image alone, on the CPU: pass the .safetensors file that it came from."
+            )
+        return runtime.Classifier(path, precision=options.precision)
+    has_torch = find_spec("torch") is not None
+    if alone_on_cpu and not (has_torch and options.device is None and _may_have_gpu()):
+        try:
+            return runtime.Classifier(path, precision=options.precision)
+        except NeedsTorch:
+            if not has_torch:
+                raise
+    if not has_torch:
+        raise NeedsTorch(path, "the engine scores each image alone, on the CPU")
+    from fsl_fast.classifier.file import read_classifier
+    from fsl_fast.classifier.torch_predictor import TorchPredictor
+    from fsl_fast.common.devices import choose_device
 
-        return FewShotClassifier.load(path, device=options.device).set_params(**options.values(Labelling))
-    if options.transductive or options.device not in (None, "cpu"):
-        raise InputError(
-            "An ONNX file scores each image alone, on the CPU: pass the .safetensors file that it came from."
-        )
-    return runtime.Classifier(path)
+    classifier = read_classifier(path, choose_device(options.device))
+    predictor = TorchPredictor().adopt(classifier)
+    vars(predictor).update(options.values(Labelling), **classifier.decoding.values())
+    vars(predictor).update(precision=options.precision or classifier.model.precision)
+    return predictor
+
+
+def _may_have_gpu() -> bool:
+    """Without importing torch to ask."""
+    if torch := sys.modules.get("torch"):
+        return torch.cuda.is_available()
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(Path(driver).exists() for driver in GPU_DRIVERS)

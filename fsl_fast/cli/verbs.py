@@ -48,9 +48,9 @@ def demo(given: Given) -> None:
 @command("fit", FitOptions, without=Labelling.hints())
 def fit(given: Given) -> None:
     """Make a classifier from a few labelled images a class, and estimate its accuracy."""
-    from fsl_fast.classifier.summary import describe
+    from fsl_fast.classifier.fit_job import print_fit
 
-    print(describe(fsl_fast.fit(**given).classifier_))
+    print_fit(**given)
 
 
 @command("predict", PredictOptions)

@@ -19,6 +19,10 @@ def thread_limit() -> int | None:
     return max(1, share) if share < machine else None
 
 
+def usable_cores() -> int:
+    return thread_limit() or os.cpu_count() or 1
+
+
 def limited(threads: int) -> int:
     """`threads`, or as many of them as this process may keep busy."""
     return min(threads, thread_limit() or threads)

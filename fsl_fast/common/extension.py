@@ -16,7 +16,21 @@ usable: tuple[str, ...] = extension.usable if extension else ()
 
 
 def choose_instruction_set() -> str:
-    name = os.environ.get("FSL_FAST_ISA") or usable[0]
-    if name not in usable:
-        raise unknown("FSL_FAST_ISA", name, usable)
+    """For the ops. The engine's further builds are all kinds of AVX-512."""
+    name = _pinned() or usable[0]
+    return name if name in usable else "avx512"
+
+
+def engine_builds() -> list[str]:
+    """Those that this CPU runs, the fastest first; with FSL_FAST_ISA, only those of that name."""
+    if not extension:
+        return []
+    pinned = _pinned()
+    return [build for build in extension.engines if not pinned or pinned in (build, build.partition("_")[0])]
+
+
+def _pinned() -> str | None:
+    name, known = os.environ.get("FSL_FAST_ISA"), dict.fromkeys([*usable, *extension.engines])
+    if name and name not in known:
+        raise unknown("FSL_FAST_ISA", name, known)
     return name

@@ -9,13 +9,14 @@ import dataclasses
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import (
     TYPE_CHECKING,
     Annotated,
     Any,
     Concatenate,
+    Literal,
     ParamSpec,
     Self,
     TypeAlias,
@@ -43,6 +44,7 @@ Kind = TypeVar("Kind", bound="Options")
 
 Several: TypeAlias = T | Sequence[T]  # on the command line, an option that may repeat
 BitDepth = Annotated[int, lambda value: 8 <= value <= 16, "a whole number between 8 and 16"]
+Precision = Literal["auto", "float32", "bfloat16"]
 
 # For the help, which cannot ask the registries without importing torch. A test keeps them whole.
 MODELS = "A run folder, a checkpoint, timm/NAME, a Hugging Face model, or BACKBONE:weights=FILE."
@@ -115,6 +117,15 @@ class Decoding(Options):
     """All that decides a file's pixels."""
 
     bit_depth: BitDepth | None = option("The bits in use in 16-bit files, such as 12.", None)
+    decode_size: int | None = option(
+        "Decode a large JPEG at a half, a quarter or an eighth, but to no side under this; 0 decodes it whole. "
+        "For `fit` the default is twice the network's side, and at least 448.",
+        None,
+    )
+
+    @staticmethod
+    def stated_in(settings: Mapping[str, Any]) -> Decoding:
+        return Decoding(**{name: settings[name] for name in Decoding.hints() if name in settings})
 
     def over(self, defaults: Decoding) -> Decoding:
         """With what is not set here taken from `defaults`, such as a fit's."""

@@ -104,7 +104,9 @@ def _remember(scans: Sequence[Scan], decoding: Decoding) -> None:
 
 
 def _store_path(decoding: Decoding) -> Path:
-    return cache_folder() / "scans" / f"v{READER_VERSION}-pillow{PIL.__version__}-{decoding.bit_depth or 16}bit.sqlite"
+    reduced = f"-{decoding.decode_size}px" if decoding.decode_size else ""
+    name = f"v{READER_VERSION}-pillow{PIL.__version__}-{decoding.bit_depth or 16}bit{reduced}.sqlite"
+    return cache_folder() / "scans" / name
 
 
 def _connect(decoding: Decoding) -> sqlite3.Connection:

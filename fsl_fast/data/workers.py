@@ -12,9 +12,8 @@ import sys
 import threading
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
@@ -23,6 +22,7 @@ import torch
 
 from fsl_fast.common.cores import limited
 from fsl_fast.common.errors import InputError
+from fsl_fast.common.lookahead import in_order
 from fsl_fast.common.progress import bar
 
 T = TypeVar("T")
@@ -69,18 +69,7 @@ def _chunks(items: Sequence[T]) -> list[Sequence[T]]:
 
 
 def _in_order(pool: Executor, work: Callable[[int], R], count: int) -> Generator[R, None, None]:
-    """`work` of each number under `count`. Few are begun beyond the one that the caller has."""
-    begun: deque[Future[R]] = deque()
-    ahead = CHUNKS_AHEAD * _workers()
-    try:
-        for number in range(count):
-            begun.append(pool.submit(work, number))
-            if len(begun) == ahead:
-                yield begun.popleft().result()
-        while begun:
-            yield begun.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return in_order(pool, work, range(count), CHUNKS_AHEAD * _workers())
 
 
 def _forked(work: Callable[[T], R], chunks: list[Sequence[T]]) -> Generator[list[R], None, None]:

@@ -10,7 +10,7 @@ import onnx
 from scipy.special import softmax
 
 from fsl_fast.deploy.onnx_graphs import Embedder, Feeds
-from fsl_fast.runtime.onnx_classifier import open_session
+from fsl_fast.runtime.onnx_model import open_session
 
 EPISODES, QUERIES = 100, 16
 

@@ -17,7 +17,7 @@ from fsl_fast.common.progress import bar
 from fsl_fast.deploy.onnx_graphs import Embedder, Feeds
 from fsl_fast.deploy.summary import Measured
 from fsl_fast.images.reading import UnreadableImage, read_image
-from fsl_fast.runtime.onnx_classifier import open_session
+from fsl_fast.runtime.onnx_model import open_session
 
 MOST_IMAGES = 64
 LONGEST_SIDE = 1024  # all the images are held at once

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 
 from fsl_fast import __version__
 from fsl_fast.backbones import VECTOR, Feature
+from fsl_fast.classifier.decision import Decision
 from fsl_fast.classifier.file import Classifier, kept_features
-from fsl_fast.classifier.fitting import Decision
 from fsl_fast.common.errors import InputError
 from fsl_fast.data import normalise
 from fsl_fast.deploy import onnx_inputs
@@ -32,7 +32,7 @@ from fsl_fast.heads import HEADS
 from fsl_fast.images.preprocessing import resized
 from fsl_fast.model import Model
 from fsl_fast.ops import Episodes
-from fsl_fast.runtime.onnx_classifier import FORMAT
+from fsl_fast.runtime.onnx_model import FORMAT
 
 Feeds = dict[str, np.ndarray]
 op: Any = onnxscript.opset18  # it takes Python's numbers, which its annotations do not say

@@ -19,7 +19,7 @@ from fsl_fast.common.outputs import output_folder
 from fsl_fast.data import check_episodes, check_protocol
 from fsl_fast.data.opening import open_selection
 from fsl_fast.evaluation import scoring
-from fsl_fast.evaluation.headings import System, Target, headings, systems_of
+from fsl_fast.evaluation.headings import System, Target, as_begun, systems_of
 from fsl_fast.evaluation.options import EvalOptions, Sampling
 from fsl_fast.features.feature_file import is_feature_file, open_features, stored_model
 from fsl_fast.images.preprocessing import check_side
@@ -108,7 +108,7 @@ def _complete(
     system: System, target: Target, options: EvalOptions, stored: list[Row], folder: Path | None
 ) -> list[Row]:
     """Its rows with their figures. Those that `stored` lacks are added to it, and written."""
-    planned = list(headings(system, target, options, system.model.backbone.digest()))
+    system, planned = as_begun(system, target, options, system.model.backbone.digest(), stored, folder)
     distributed.require_same("images, weights or options", [heading["key"] for heading in planned])
     tasks = {heading["shot"]: results.tasks_of(heading, target.images) for heading in planned}
     known, trials = results.accuracies_by_key(stored), {}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fsl_fast import backbones
 from fsl_fast.backbones import VECTOR, Backbone, Feature
+from fsl_fast.backbones.native import Description, NativePass
 from fsl_fast.common.memory import in_halves
 from fsl_fast.common.progress import bar
 from fsl_fast.common.team import ALONE, Team
@@ -21,6 +22,7 @@ from fsl_fast.data import ImageSet, normalise
 from fsl_fast.data.pixels import read_pixels
 from fsl_fast.features.bank import Bank, open_bank
 from fsl_fast.model import Model
+from fsl_fast.runtime.engine import INT16
 
 Needs = tuple[Feature, ...]
 
@@ -52,7 +54,24 @@ class Extractor:
 
     @cached_property
     def frozen(self) -> Backbone:
-        return backbones.freeze(self.model.backbone)
+        asked = "auto" if self.model.precision == INT16 else self.model.precision
+        return backbones.freeze(self.model.backbone, asked, size=self.model.preprocessing.size)
+
+    @cached_property
+    def precision(self) -> str:
+        """The model's, with `auto` resolved to int16 or float32."""
+        if self.model.precision != "auto":
+            return self.model.precision
+        may_be_native = self.device.type == "cpu" and self.model.backbone.may_suit_engine
+        return INT16 if may_be_native and self.frozen.native_pass else "float32"
+
+    def engine_description(self) -> Description | None:
+        """For a file that is to run on the engine, even if this job does not."""
+        backbone, size = self.model.backbone, self.model.preprocessing.size
+        if not backbone.may_suit_engine:
+            return None
+        native = self.frozen.native_pass or NativePass.of(backbones.freeze(backbone, "float32").cpu(), "auto", size)
+        return native.description if native else None
 
     @torch.no_grad()
     def of_pixels(self, pixels: Tensor, needs: Needs) -> list[Tensor]:
@@ -61,8 +80,8 @@ class Extractor:
         def extract(start: int, stop: int) -> list[Tensor]:
             images = normalise(pixels[start:stop].to(self.device), self.model.preprocessing)
             images = images.contiguous(memory_format=torch.channels_last)
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.precision == "bfloat16"):
-                return [feature.to(images.dtype) for feature in self.frozen.extract(images, needs)]
+            with torch.autocast(self.device.type, enabled=False):  # the caller's must not reach the cache
+                return self.frozen.extract(images, needs)
 
         batches = []
         for start in range(0, len(pixels), self.batch):
@@ -87,7 +106,7 @@ class Extractor:
         """A bank for each of `wanted` that holds the images at `indices`. Only what the cache lacks is embedded."""
         model, identity = self.model, None
         if cached and images.has_pixels:
-            identity = f"{model.backbone.digest()} {model.preprocessing} {self.device.type} {model.precision}"
+            identity = f"{model.backbone.digest()} {model.preprocessing} {self.device.type} {self._arithmetic()}"
         with ExitStack() as stack:
             banks, missing = {}, {}
             for needs in dict.fromkeys(wanted):
@@ -102,6 +121,12 @@ class Extractor:
                             banks[needs].add([images.digests[i] for i in some], [features[one] for one in needs])
                         advance(len(some))
             yield banks
+
+    def _arithmetic(self) -> str:
+        """bfloat16 is another sum on the engine than under autocast."""
+        if self.precision == "bfloat16" and self.model.backbone.may_suit_engine and (native := self.frozen.native_pass):
+            return INT16 if native.arithmetic == INT16 else f"{native.arithmetic} on the engine"
+        return self.precision
 
     def _shared_out(
         self, images: ImageSet, indices: list[int], needs: Needs

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.job_options import (
@@ -12,6 +11,7 @@ from fsl_fast.common.job_options import (
     ModelLike,
     OnDevice,
     Options,
+    Precision,
     Reading,
     Replacing,
     Several,
@@ -19,12 +19,14 @@ from fsl_fast.common.job_options import (
     option,
 )
 
-Precision = Literal["float32", "bfloat16"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Options):
-    precision: Precision = option("bfloat16 embeds faster where the hardware has it.", "float32")
+    precision: Precision = option(
+        "auto runs a transformer on the CPU in 16-bit integers, within 4e-3 of float32. bfloat16 is coarser, and the "
+        "fastest that the hardware has.",
+        "auto",
+    )
 
 
 @dataclass(frozen=True)

@@ -121,15 +121,6 @@ class VectorHead(Head):
         return in_chunks(score, support, query, margin * max(vectors.shape[1], support.shape[1] + query.shape[1]))
 
 
-def unit(x: Tensor) -> Tensor:
-    return F.normalize(x, dim=-1)
-
-
-def squared_distances(x: Tensor, y: Tensor) -> Tensor:
-    """[...,m,D] and [...,n,D] -> [...,m,n], by one product, which cancels far from the origin."""
-    return (x.square().sum(-1, keepdim=True) - 2 * x @ y.mT + y.square().sum(-1).unsqueeze(-2)).clamp(min=0)
-
-
 def nearest(distances: Tensor, count: int) -> Tensor:
     """A mask of each row's `count` smallest entries, or of all that it has."""
     places = distances.topk(min(count, distances.shape[-1]), largest=False, sorted=False).indices

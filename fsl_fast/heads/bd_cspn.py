@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fsl_fast.heads.base import Features, Fitted, VectorHead, unit
+from fsl_fast.common.arrays import unit
+from fsl_fast.heads.base import Features, Fitted, VectorHead
 from fsl_fast.ops.episodes import class_means, membership
 
 

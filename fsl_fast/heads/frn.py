@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fsl_fast.backbones import MAP
+from fsl_fast.common.arrays import unit
 from fsl_fast.common.options import Positive
-from fsl_fast.heads.base import Features, Fitted, Head, unit
+from fsl_fast.heads.base import Features, Fitted, Head
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import gather, in_chunks, membership
 from fsl_fast.ops.linear_head import in_solver_dtype

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fsl_fast.heads.base import Features, Fitted, nearest, squared_distances, unit
+from fsl_fast.common.arrays import squared_distances, unit
+from fsl_fast.heads.base import Features, Fitted, nearest
 from fsl_fast.heads.bd_cspn import BDCSPN
 
 

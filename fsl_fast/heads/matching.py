@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from fsl_fast.common.arrays import unit
 from fsl_fast.common.options import Count
-from fsl_fast.heads.base import Features, Fitted, Shapes, VectorHead, unit, wrong_size
+from fsl_fast.heads.base import Features, Fitted, Shapes, VectorHead, wrong_size
 from fsl_fast.ops.episodes import membership
 
 SCALE = 100

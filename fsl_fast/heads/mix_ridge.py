@@ -2,74 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import combinations
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_fast.backbones import VECTOR, Feature
 from fsl_fast.common.options import Positive
 from fsl_fast.common.transfers import to_device
 from fsl_fast.heads.base import Features, Fitted, Head
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import in_chunks
 from fsl_fast.ops.linear_head import in_solver_dtype
+from fsl_fast.runtime import mix_ridge
+from fsl_fast.runtime.mix_ridge import PRIORS, standardise
 
-GROUP = 16  # channels; larger groups make larger features, and add nothing once the layers are mixed
-VARIANCE_FLOOR = 0.01  # of the mean variance, so that a channel that barely fires correlates with none
 EVEN_RATIO, GATE_SLOPE, LOWEST_GATE = 0.7, 10.0, -1.5
 AGREEMENT_GAIN, HALF_TRUSTED_PAIRS = 9.0, 10
 LEAST_SPREAD = 1e-8  # below it, images differ by rounding alone
 SCALE = 10.0  # makes the scores usable as logits
 SHARED_ROWS = 2048  # the most rows whose cosines are tabled: 235 MB
-
-
-def _patches(feature: Feature, stages: Sequence[Tensor], width: float) -> tuple[Tensor, Tensor]:
-    """The stage as [B,P,C], and weights [P,1] that sum to 1: a central Gaussian, `width` times the side."""
-    maps = Feature.read(replace(feature, kind="map"), stages)
-    down, across = ((torch.arange(side, device=maps.device) + 0.5) / side - 0.5 for side in maps.shape[1:3])
-    weights = (-(down[:, None].square() + across.square()) / (2 * width**2)).flatten().softmax(0)
-    return maps.flatten(1, 2), weights[:, None].to(maps.dtype)
-
-
-class CentreMean(Feature):
-    """The mean of a map, with more weight on the middle of the image, where the subject usually is."""
-
-    def read(self, stages: Sequence[Tensor]) -> Tensor:
-        patches, weights = _patches(self, stages, 0.2)
-        return (weights * patches).sum(1)
-
-
-class Correlations(Feature):
-    """How a map's channels vary together over positions, within groups of neighbours: a description of texture."""
-
-    def read(self, stages: Sequence[Tensor]) -> Tensor:
-        patches, weights = _patches(self, stages, 0.25)
-        deviations = (patches - (weights * patches).sum(1, keepdim=True)) * weights.sqrt()
-        variances = deviations.square().sum(1, keepdim=True)
-        scaled = deviations / (variances + VARIANCE_FLOOR * variances.mean(2, keepdim=True) + 1e-12).sqrt()
-        if spare := -scaled.shape[2] % GROUP:
-            scaled = F.pad(scaled, (0, spare))
-        groups = scaled.unflatten(2, (-1, GROUP)).transpose(1, 2)
-        pairs = torch.tensor([i * GROUP + j for i, j in combinations(range(GROUP), 2)])
-        return (groups.mT @ groups).flatten(2).index_select(2, to_device(pairs, groups.device)).flatten(1)
-
-
-# Each feature's weight before the support is seen. The last stage's come first.
-PRIORS = {
-    VECTOR: 2.0,
-    CentreMean("mean", depth=1.0): 1.0,
-    Correlations("mean", depth=1.0): 1.0,
-    CentreMean("mean", depth=0.75): 1.0,
-    Correlations("mean", depth=0.75): 1.0,
-    Correlations("mean", depth=0.5): 1.5,
-    Correlations("mean", depth=0.3): 1.0,
-}
-LAST_STAGE, YARDSTICK = slice(0, 3), 4
+LAST_STAGE, YARDSTICK = slice(0, 3), 4  # places in PRIORS
 
 
 class Solution(NamedTuple):
@@ -78,11 +32,6 @@ class Solution(NamedTuple):
     mass: Tensor  # [E,S], summing to 1, under which each class counts alike
     dual: Tensor  # [E,S,ways]; it and the offset apply to cosines centred on the support
     offset: Tensor  # [E,1,ways]
-
-
-def standardise(x: Tensor) -> Tensor:
-    """Without its mean, which after a ReLU would make all images look alike."""
-    return F.normalize(x - x.mean(-1, keepdim=True), dim=-1)
 
 
 def points(x: Tensor, origin: Tensor) -> Tensor:
@@ -184,8 +133,7 @@ class MixRidge(Head):
         return {name: tensor.float() for name, tensor in fitted.items()}
 
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
-        units = torch.cat([standardise(x) for x in queries], 1)
-        return F.linear(units - fitted["origin"], fitted["weight"], fitted["bias"])
+        return mix_ridge.score(fitted, queries)
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         size = episodes.support.shape[1]

@@ -7,8 +7,9 @@ import math
 import torch
 from torch import Tensor
 
+from fsl_fast.common.arrays import squared_distances, unit
 from fsl_fast.common.options import Fraction, Positive
-from fsl_fast.heads.base import Features, Fitted, VectorHead, signed_power, squared_distances, unit
+from fsl_fast.heads.base import Features, Fitted, VectorHead, signed_power
 from fsl_fast.ops.episodes import class_means, membership
 from fsl_fast.ops.transduce import prototype_shares
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fsl_fast.common.arrays import squared_distances, unit
 from fsl_fast.common.options import Count
-from fsl_fast.heads.base import Features, Fitted, VectorHead, nearest, squared_distances, unit
+from fsl_fast.heads.base import Features, Fitted, VectorHead, nearest
 from fsl_fast.ops.episodes import class_means, membership
 
 

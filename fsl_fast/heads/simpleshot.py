@@ -7,7 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fsl_fast.heads.base import Features, Fitted, VectorHead, squared_distances, unit
+from fsl_fast.common.arrays import squared_distances, unit
+from fsl_fast.heads.base import Features, Fitted, VectorHead
 from fsl_fast.ops.episodes import class_means
 
 

@@ -10,8 +10,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fsl_fast.common.arrays import unit
 from fsl_fast.common.options import Positive
-from fsl_fast.heads.base import Features, Fitted, VectorHead, unit
+from fsl_fast.heads.base import Features, Fitted, VectorHead
 from fsl_fast.ops.episodes import class_means, membership
 
 Metric = Literal["cosine", "euclidean"]

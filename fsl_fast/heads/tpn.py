@@ -10,18 +10,9 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones import MAP
 from fsl_fast.backbones.layers import Conv
+from fsl_fast.common.arrays import squared_distances, unit
 from fsl_fast.common.options import Count, Fraction, Positive
-from fsl_fast.heads.base import (
-    Features,
-    Fitted,
-    Shapes,
-    VectorHead,
-    check_side,
-    nearest,
-    on_rows_in_use,
-    squared_distances,
-    unit,
-)
+from fsl_fast.heads.base import Features, Fitted, Shapes, VectorHead, check_side, nearest, on_rows_in_use
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import membership
 

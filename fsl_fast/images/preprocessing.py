@@ -14,6 +14,7 @@ MAX_SIDE = 4096  # of a network's input, in pixels
 INTERPOLATIONS = {method.name.lower(): method for method in Image.Resampling}
 MAX_ASPECT = 16
 LONGEST_KERNEL_SIDE = 2**14
+STRIP_PIXELS = 2**20
 
 
 def resized(image: Image.Image, width: int, height: int, method: int = Image.Resampling.BILINEAR) -> np.ndarray:
@@ -26,12 +27,24 @@ def resized(image: Image.Image, width: int, height: int, method: int = Image.Res
         for size in sizes:
             image = image.resize(size, method)
         return np.array(image)
-    pixels, resize = np.array(image), getattr(extension, choose_instruction_set()).resize
-    for across, down in sizes:
-        if pixels.shape[:2] != (down, across):
-            before, pixels = pixels, np.empty((down, across, 3), np.uint8)
-            resize(1, 0, before.__dlpack__(), pixels.__dlpack__())
-    return pixels
+    # The first pass goes strip by strip. Pillow makes an array by way of two more copies, which for a photo is slow.
+    axis, (_, last) = int(rows_first), sizes
+    length = image.width if rows_first else image.height
+    step, strips = max(1, STRIP_PIXELS * length // (image.width * image.height)), []
+    for start in range(0, length, step):
+        stop = min(length, start + step)
+        box = (start, 0, stop, image.height) if rows_first else (0, start, image.width, stop)
+        strip = np.array(image if step >= length else image.crop(box))
+        strips.append(_one_pass(strip, *((stop - start, height) if rows_first else (width, stop - start))))
+    return _one_pass(np.concatenate(strips, axis), *last)
+
+
+def _one_pass(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    result = np.empty((height, width, 3), np.uint8)
+    getattr(extension, choose_instruction_set()).resize(1, 0, pixels.__dlpack__(), result.__dlpack__())
+    return result
 
 
 def check_side(side: int | None) -> None:
@@ -73,6 +86,12 @@ class Preprocessing:
     def at_size(self, size: int | None) -> Preprocessing:
         """For another size of input, cropping the same share of the image."""
         return self if size is None else replace(self, size=size, resize=round(size * self.resize / self.size))
+
+    def normalised(self, pixels: np.ndarray) -> np.ndarray:
+        """uint8 [...,W,3] to float32, as `data.normalise` does for tensors."""
+        rows = pixels.reshape(-1, 3 * pixels.shape[-2])  # NumPy is slow along an axis of three
+        mean, std = (np.tile(np.array(values, np.float32), pixels.shape[-2]) for values in (self.mean, self.std))
+        return ((rows / np.float32(255) - mean) / std).astype(np.float32, copy=False).reshape(pixels.shape)
 
     def pixels(self, image: Image.Image) -> np.ndarray:
         """uint8 [size, size, 3]."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import struct
 from collections.abc import Iterable
 from functools import cache
@@ -53,7 +54,10 @@ def read_bytes(path: PathLike) -> bytes:
 def decode(content: bytes | Image.Image, name: str, decoding: Decoding) -> tuple[Image.Image, int | None]:
     """What `read_image` gives and, for a 16-bit file, its largest value, which `refuse_dark_set` wants."""
     try:
-        return _decode(_open(io.BytesIO(content)) if isinstance(content, bytes) else content, decoding)
+        if isinstance(content, bytes):
+            return _decode(_drafted(_open(io.BytesIO(content)), decoding), decoding)
+        image, peak = _decode(_within_limit(content), decoding)
+        return image.copy() if image is content else image, peak  # the caller's image stays the caller's
     except UnidentifiedImageError as error:
         assert isinstance(content, bytes)
         raise UnreadableImage(f"{name}: {_describe_foreign(content)}") from error
@@ -83,6 +87,15 @@ def has_16_bits(path: PathLike) -> bool:
             return _is_deep(opened)
     except (*DECODER_ERRORS, Image.DecompressionBombError):
         return False
+
+
+def pixels_to_decode(path: PathLike, decoding: Decoding) -> int:
+    """From the header alone: how many pixels `decode` will hold. A progressive JPEG is held whole at any scale."""
+    try:
+        with _open(Path(path)) as opened:
+            return math.prod((opened if opened.info.get("progressive") else _drafted(opened, decoding)).size)
+    except (*DECODER_ERRORS, Image.DecompressionBombError):
+        return 0
 
 
 def refuse_dark_set(peaks: Iterable[int | None], decoding: Decoding) -> None:
@@ -129,10 +142,22 @@ def _is_deep(opened: Image.Image) -> bool:
     return opened.mode.startswith("I") or any(mark in str(t.args) for t in tiles for mark in (";16B", ";16L", ";16N"))
 
 
-def _decode(opened: Image.Image, decoding: Decoding) -> tuple[Image.Image, int | None]:
-    bit_depth = decoding.bit_depth or 16
+def _within_limit(opened: Image.Image) -> Image.Image:
     if opened.width * opened.height > MAX_PIXELS:
         raise Image.DecompressionBombError
+    return opened
+
+
+def _drafted(opened: Image.Image, decoding: Decoding) -> Image.Image:
+    """Set to decode at a smaller scale, if it is a JPEG."""
+    _within_limit(opened)
+    if decoding.decode_size:
+        opened.draft(None, (decoding.decode_size, decoding.decode_size))
+    return opened
+
+
+def _decode(opened: Image.Image, decoding: Decoding) -> tuple[Image.Image, int | None]:
+    bit_depth = decoding.bit_depth or 16
     tags = getattr(opened, "tag_v2", {})
     bands = tags.get(ExifTags.Base.SamplesPerPixel, 1)
     if bands > len(opened.getbands()):
@@ -170,4 +195,4 @@ def _scale_grey(image: Image.Image, bit_depth: int, white_is_zero: bool) -> tupl
 def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

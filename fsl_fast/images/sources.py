@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,15 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.job_options import Decoding
 from fsl_fast.images.finding import find_images
-from fsl_fast.images.reading import DECODER_ERRORS, UnreadableImage, decode, has_16_bits, read_bytes, refuse_dark_set
+from fsl_fast.images.reading import (
+    DECODER_ERRORS,
+    UnreadableImage,
+    decode,
+    has_16_bits,
+    pixels_to_decode,
+    read_bytes,
+    refuse_dark_set,
+)
 
 OneImage: TypeAlias = PathLike | Image.Image | ArrayLike
 Images: TypeAlias = OneImage | Iterable[OneImage]  # a path may be a folder, and an array a batch
@@ -39,6 +48,11 @@ class Source(NamedTuple):
             return decode(_from_array(self.held, self.name), self.name, decoding)
         with _CALLERS_IMAGES:
             return decode(_readable(self.held, self.name), self.name, decoding)
+
+    def pixels_to_decode(self, decoding: Decoding) -> int:
+        if self.held is None:
+            return pixels_to_decode(self.name, decoding)
+        return math.prod(self.held.size if isinstance(self.held, Image.Image) else getattr(self.held, "shape", [0]))
 
     def may_have_16_bits(self) -> bool:
         return has_16_bits(self.name) if self.held is None else "uint8" not in str(getattr(self.held, "dtype", ""))

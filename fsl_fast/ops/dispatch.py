@@ -152,7 +152,7 @@ def use_kernel(
 
     `episodes` and `options` are what else its trial in trials.py needs, to make a call like it.
     """
-    if _choice.backend == "reference" or _needs_plain_pytorch():
+    if _choice.backend == "reference" or needs_plain_pytorch():
         return False
     device, tensors = first.device, [first, *[tensor for tensor in others if tensor is not None]]
     device_type = device.type
@@ -183,7 +183,7 @@ def is_exporting() -> bool:
 is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _needs_plain_pytorch() -> bool:
+def needs_plain_pytorch() -> bool:
     """Exporters, torch.func and forward-mode differentiation cannot see through a kernel."""
     return (
         is_exporting()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from fsl_fast.common.extension import choose_instruction_set, extension
+from fsl_fast.runtime.engine import Threads, own_threads
 
 
 def _find_thread_pool() -> int:
@@ -25,6 +26,11 @@ _thread_pool = _find_thread_pool() if extension else 0
 
 def threads() -> int:
     return torch.get_num_threads() if _thread_pool else 1
+
+
+def engine_threads() -> Threads:
+    """torch's team where it has one, since that would spin beside any other."""
+    return Threads(threads(), _thread_pool) if _thread_pool else own_threads(torch.get_num_threads())
 
 
 def capsules(arguments: Sequence[Any]) -> list[Any]:

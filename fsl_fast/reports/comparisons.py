@@ -28,8 +28,14 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
+def is_coarse(row: Row) -> bool:
+    """float32 and the engine's int16 are both defaults, and near enough to share a table."""
+    return row["precision"] == "bfloat16"
+
+
 def protocol_of(row: Row) -> Hashable:
-    return *(row.get(name) for name in PROTOCOL), str(row.get("other_options"))
+    stated = {**row, "precision": is_coarse(row)}
+    return *(stated.get(name) for name in PROTOCOL), str(row.get("other_options"))
 
 
 def system_of(row: Row) -> Hashable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fsl_fast.reports.comparisons import is_coarse
 from fsl_fast.store.results import Row
 
 
@@ -36,7 +37,7 @@ def protocol_label(row: Row) -> str:
         label += f", imbalance {row['imbalance']:g}"
     if row["seed"]:
         label += f", episode seed {row['seed']}"
-    if row["precision"] != "float32":
+    if is_coarse(row):
         label += f", {row['precision']}"
     for name, value in row.get("other_options", {}).items():
         label += f", {name} {value}"

@@ -57,12 +57,16 @@ def result_tables(rows: Sequence[Row]) -> list[Table]:
 
 
 def _with_distinct_names(rows: Sequence[Row]) -> list[Row]:
-    """One name may stand for a model at two sizes, or for two choices of a target's classes."""
+    """One name may stand for a model at two sizes or precisions, or for two choices of a target's classes."""
     renamed = [row.copy() for row in rows]
     for model in grouped(renamed, lambda row: row["model"]).values():
         if len({row["preprocessing"]["size"] for row in model}) > 1:
             for row in model:
                 row["model"] += f" at {row['preprocessing']['size']} px"
+        fine = [row for row in model if not comparisons.is_coarse(row)]
+        if len({row["precision"] for row in fine}) > 1:
+            for row in fine:
+                row["model"] += f" in {row['precision']}"
     for target in grouped(renamed, lambda row: row["data"]).values():
         fingerprints = list(dict.fromkeys(row["data_fingerprint"] for row in target))
         if len(fingerprints) > 1:

@@ -1,5 +1,5 @@
 """Prediction without torch."""
 
-from fsl_fast.runtime.onnx_classifier import Classifier
+from fsl_fast.runtime.classifier import Classifier
 
 __all__ = ["Classifier"]

@@ -1,4 +1,4 @@
-"""What a fitted classifier does alike in PyTorch and in onnxruntime. Imports no torch."""
+"""What a fitted classifier does alike in PyTorch, on the engine and in onnxruntime. Imports no torch."""
 
 from __future__ import annotations
 
@@ -14,13 +14,23 @@ from PIL import Image
 from fsl_fast.common.cores import limited
 from fsl_fast.common.errors import InputError, listing
 from fsl_fast.common.job_options import Decoding
+from fsl_fast.common.lookahead import Budget
 from fsl_fast.images.reading import UnreadableImage
 from fsl_fast.images.sources import Images, Source, check_sources, list_sources
 
 T = TypeVar("T")
 
 DECODED_AT_ONCE = 8
+PIXELS_AT_ONCE = 64_000_000  # in the images that are being decoded; Pillow takes 4 bytes for each, twice at times
 BatchOutcome = tuple[np.ndarray, np.ndarray]  # probabilities [n,classes] and novelty [n]
+
+
+class NeedsTorch(InputError):
+    def __init__(self, path: object, reason: str) -> None:
+        super().__init__(
+            f"{path} needs torch, since {reason}. Pass the ONNX file that `fsl-fast export` makes of it; or, with "
+            "torch, use `fsl-fast predict` or FewShotClassifier.load."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,11 +124,12 @@ class Predictor:
         """
         waiting: deque[str] = deque()  # the paths that `predict_batches` has taken, and not yet answered for
         unreadable: list[str] = []
-        decoding = self.decoding
+        decoding, budget = self.decoding, Budget(PIXELS_AT_ONCE)
 
         def read(source: Source) -> np.ndarray | str:
             try:
-                return self.prepare(source.read(decoding)[0])
+                with budget.taking(source.pixels_to_decode(decoding)):
+                    return self.prepare(source.read(decoding)[0])
             except UnreadableImage as fault:
                 return str(fault)
 

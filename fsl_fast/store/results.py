@@ -11,9 +11,9 @@ from typing import Any, NotRequired, TypedDict
 
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import atomic
+from fsl_fast.common.stored import check_format
 from fsl_fast.data import ImageSet, LazyTasks
 from fsl_fast.store.folders import append_lines, each_line, write_lines
-from fsl_fast.store.tensor_file import check_format
 
 FORMAT = 1
 RESULTS, EPISODES = "results.json", "episodes"
@@ -29,7 +29,8 @@ class Heading(TypedDict):
     head: str
     adapter: str
     views: str
-    precision: str
+    precision: str  # that was used
+    asked_precision: NotRequired[str]
     way: int
     shot: int
     query: int

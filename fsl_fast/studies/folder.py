@@ -10,8 +10,9 @@ from typing import Any
 
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import atomic
+from fsl_fast.common.stored import check_format
 from fsl_fast.data import ImageSet
-from fsl_fast.evaluation.headings import Target, headings, systems_of
+from fsl_fast.evaluation.headings import Target, as_begun, is_finished, systems_of
 from fsl_fast.methods import settings_of_run
 from fsl_fast.model import Model
 from fsl_fast.store import results, tensor_file
@@ -57,10 +58,11 @@ class StudyFolder:
 
     def holds(self, job: Job, images: ImageSet, model: Model, weights: str) -> bool:
         """Whether each of the job's cells is there, for the run's trained model and its backbone's digest."""
-        known, options = results.accuracies_by_key(results.read_rows(self.results(job))), job.options()
+        folder, options = self.results(job), job.options()
+        stored = results.read_rows(folder)
         (system,) = systems_of(job.run.label, model.at_size(options.image_size), options)
-        planned = headings(system, Target(job.data, job.data, images), options, weights)
-        return all(len(known.get(heading["key"], [])) >= options.episodes for heading in planned)
+        _, planned = as_begun(system, Target(job.data, job.data, images), options, weights, stored, folder)
+        return is_finished(planned, stored)
 
     def write_summary(self, title: str, runs: list[Run], failures: list[tuple[str, str]]) -> None:
         content = {
@@ -81,7 +83,7 @@ def format_of(path: Path) -> int:
         found = json.loads(summary.read_bytes())["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{summary} is damaged: restore it, or choose another `out`.") from error
-    tensor_file.check_format(summary, found, FORMAT)
+    check_format(summary, found, FORMAT)
     return found
 
 

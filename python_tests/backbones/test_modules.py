@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 from fsl_fast import InputError, backbones
 from fsl_fast.backbones import MAP, VECTOR, Feature
-from fsl_fast.backbones.base import EVERY_STAGE, IMAGENET
+from fsl_fast.backbones.base import IMAGENET
 from fsl_fast.images import Preprocessing
+from fsl_fast.runtime.features import EVERY_STAGE
 from fsl_fast.store.models import load_model
 
 IMAGES = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))

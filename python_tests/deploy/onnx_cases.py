@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fsl_fast.runtime.onnx_classifier import open_session
+from fsl_fast.runtime.onnx_model import open_session
 from python_tests.classifier.classifier_cases import listed
 
 

@@ -8,7 +8,7 @@ import fsl_fast
 from fsl_fast import FewShotClassifier, InputError, runtime
 from fsl_fast.deploy.onnx_graphs import ClassifierGraph, trace
 from fsl_fast.deploy.summary import describe
-from fsl_fast.runtime.onnx_classifier import open_session
+from fsl_fast.runtime.onnx_model import open_session
 from fsl_fast.store.models import load_model
 from python_tests.classifier.classifier_cases import copy_some, untrained
 from python_tests.deploy.onnx_cases import features_of, long, open_standard, stack

@@ -8,7 +8,7 @@ from fsl_fast.common.errors import InputError
 from fsl_fast.deploy import onnx_inputs
 from fsl_fast.images import Preprocessing
 from fsl_fast.images.preprocessing import resized
-from fsl_fast.runtime.onnx_classifier import open_session
+from fsl_fast.runtime.onnx_model import open_session
 
 PLAIN = Preprocessing(size=32, resize=32, mean=(0, 0, 0), std=(1, 1, 1))
 CHANCE = np.random.default_rng(0)

@@ -10,7 +10,7 @@ import fsl_fast
 from fsl_fast import Episodes, backbones, heads
 from fsl_fast.classifier.options import DEFAULT_MODEL
 from fsl_fast.heads import mix_ridge
-from fsl_fast.heads.mix_ridge import CentreMean, Correlations
+from fsl_fast.runtime.mix_ridge import CentreMean, Correlations
 
 WIDTH = 30
 

@@ -12,10 +12,9 @@ from PIL import Image
 
 from fsl_fast.common.cores import thread_limit
 from fsl_fast.common.errors import InputError, out_of_memory
-from fsl_fast.common.files import PathLike
 from fsl_fast.common.job_options import Decoding
 from fsl_fast.images.preprocessing import resized
-from fsl_fast.runtime.predictor import BatchOutcome, Predictor
+from fsl_fast.runtime.predictor import BatchOutcome
 
 FORMAT = 1  # of the graph's inputs, outputs and metadata
 
@@ -29,29 +28,10 @@ def open_session(model: Path | bytes, threads: int = 0, providers: Sequence[str]
     return onnxruntime.InferenceSession(model, options, list(providers))
 
 
-class Classifier(Predictor):
-    """The ONNX file that `fsl-fast export` made of a fitted classifier.
-
-    Args:
-        path: The file.
-        threads: How many onnxruntime takes; by default one for each core.
-        providers: onnxruntime's execution providers.
-        **decoding: `bit_depth`, as `predict` takes it. By default it is that of the fit.
-
-    Example:
-        Classifier("defects.onnx").predict(["a.jpg", "b.jpg"])
-    """
-
-    def __init__(
-        self,
-        path: PathLike,
-        *,
-        threads: int = 0,
-        providers: Sequence[str] = ("CPUExecutionProvider",),
-        **decoding: int | None,
-    ) -> None:
+class OnnxModel:
+    def __init__(self, path: Path, threads: int, providers: Sequence[str]) -> None:
         try:
-            self.session = open_session(Path(path).expanduser(), threads, providers)
+            self.session = open_session(path, threads, providers)
         except ImportError:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
@@ -65,9 +45,8 @@ class Classifier(Predictor):
             raise InputError(f"{path} has no classes to predict: export a classifier that `fsl-fast fit` wrote.")
         if int(metadata["format"]) > FORMAT:
             raise InputError(f"{path} has format {metadata['format']}, which is newer than this fsl_fast: upgrade it.")
-        self.classes_ = np.array(json.loads(metadata["classes"]))
-        of_fit = Decoding(**{name: json.loads(metadata[name]) for name in Decoding.hints() if name in metadata})
-        vars(self).update(Decoding(**decoding).over(of_fit).values())
+        self.classes = np.array(json.loads(metadata["classes"]))
+        self.decoding = Decoding(**{name: json.loads(metadata[name]) for name in Decoding.hints() if name in metadata})
         self.side = json.loads(metadata["preprocessing"])["resize"]
 
     def prepare(self, image: Image.Image) -> np.ndarray:

@@ -1,0 +1,119 @@
+"""A frozen backbone's passes on the engine, in place of PyTorch's layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsl_fast.common.parts import evaluating
+from fsl_fast.ops import dispatch, native
+from fsl_fast.runtime.engine import Engine, choose_engine
+from fsl_fast.runtime.features import MAP, Feature
+from fsl_fast.runtime.transformer import Transformer, TransformerSpec
+
+if TYPE_CHECKING:
+    from fsl_fast.backbones.base import Backbone
+
+# Of the vector and of the last map, on the trial image. Real images may do worse, so these leave room.
+TRIAL_TOLERANCES = {"int16": (2e-3, 5e-3), "bfloat16": (0.1, 0.2)}
+
+
+class Description(NamedTuple):
+    spec: TransformerSpec
+    tensors: dict[str, Tensor]  # all that `spec` names
+
+    @property
+    def derived(self) -> dict[str, Tensor]:
+        """Those that are not in the backbone's state dict."""
+        return {name: tensor for name, tensor in self.tensors.items() if name.isdecimal()}
+
+
+class NativePass:
+    def __init__(self, backbone: Backbone, description: Description, engine: Engine) -> None:
+        self.description, self.arithmetic = description, engine.arithmetic
+        arrays = {name: tensor.numpy() for name, tensor in description.tensors.items()}
+        self.network = Transformer(description.spec, arrays.__getitem__, Engine(engine.build, native.engine_threads()))
+        self.layers = list(backbone.modules())[1:]  # hooks on the whole still run
+        self.as_packed = self._state()
+
+    @classmethod
+    def of(cls, backbone: Backbone, precision: str, size: int | None) -> NativePass | None:
+        """None unless the engine knows the network and, on a trial image, agrees with PyTorch."""
+        if any(not one.is_cpu or one.dtype != torch.float32 for one in backbone.parameters()):
+            return None
+        if precision == "float32" or dispatch.current_backend() == "reference":
+            return None
+        with evaluating(backbone), torch.autocast("cpu", enabled=False):
+            if not (description := backbone.describe_for_engine(size)) or not (engine := choose_engine(precision)):
+                return None
+            found = cls(backbone, description, engine)
+            image = _trial_image(description.spec["size"])
+            return found if found.takes(image) and found.agrees(backbone, image) else None
+
+    def agrees(self, backbone: Backbone, image: Tensor) -> bool:
+        ours, theirs = (
+            [vectors, MAP.read(stages)] for vectors, stages in (self.run(image, [MAP]), backbone.run(image, 1))
+        )
+        return all(
+            got.shape == wanted.shape and (got - wanted).norm() <= tolerance * wanted.norm()
+            for got, wanted, tolerance in zip(ours, theirs, TRIAL_TOLERANCES[self.arithmetic], strict=True)
+        )
+
+    def takes(self, images: Tensor) -> bool:
+        """PyTorch runs what only it can: gradients, tracing, other sizes, and a copy that was changed or hooked."""
+        size = self.description.spec["size"]
+        if dispatch.current_backend() == "reference" or torch.compiler.is_compiling() or dispatch.needs_plain_pytorch():
+            return False
+        if type(images) is not Tensor or not images.is_cpu or images.dtype != torch.float32:
+            return False
+        if images.shape[1:] != (3, size, size) or not len(images) or (images.requires_grad and torch.is_grad_enabled()):
+            return False
+        hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.layers)
+        return not hooked and self._state() == self.as_packed
+
+    def run(self, images: Tensor, features: Sequence[Feature]) -> tuple[Tensor, list[Any]]:
+        """As `Backbone.run`, with None for the stages that none of the features reads."""
+        places = range(len(self.network.blocks))
+        staged = [one for one in features if one.reach]
+        if all(type(one).__module__.startswith("fsl_fast.") for one in staged):
+            wanted = {places[one.place(len(places))] for one in staged}
+        else:  # a user's own may read any within its reach
+            wanted = set(places[-max(one.reach for one in staged) :])
+        pixels = images.detach().permute(0, 2, 3, 1).contiguous().numpy()
+        vectors, stages = self.network.run(pixels, wanted, native.engine_threads())
+        return torch.from_numpy(vectors), [torch.from_numpy(stages[i]) if i in stages else None for i in places]
+
+    def _state(self) -> list[object]:
+        """It changes when a layer or a weight is replaced, written to, moved, or made ready for training."""
+        weights = [one for layer in self.layers for one in layer._parameters.values() if one is not None]
+        return [
+            [(layer.training, *layer._modules.values()) for layer in self.layers],
+            [(one.data_ptr(), one.requires_grad, one.is_inference() or one._version) for one in weights],
+        ]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the backbone has none, since it may be changed, or opened on another CPU."""
+        return type(None), ()
+
+
+def _trial_image(size: int) -> Tensor:
+    """Blotches at every scale, with about the spectrum and the spread of a photograph."""
+    chance = torch.Generator().manual_seed(0)
+    noises = [torch.randn(1, 3, side, side, generator=chance, device="cpu") for side in (2, 4, 8, 16, 32, 64)]
+    return torch.stack([F.interpolate(noise.float(), (size, size), mode="bilinear") for noise in noises]).sum(0) / 1.6
+
+
+class Autocast(nn.Module):
+    """A module that is no backbone, under bfloat16."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, images: Tensor) -> Any:
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return self.module(images)

@@ -1,0 +1,89 @@
+"""A fitted classifier's own file on the engine. It needs the extension, safetensors, NumPy and Pillow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fsl_fast.common.errors import InputError
+from fsl_fast.common.job_options import Decoding
+from fsl_fast.common.lookahead import in_order
+from fsl_fast.common.stored import FORMER_PRECISION, open_tensors
+from fsl_fast.images import Preprocessing
+from fsl_fast.runtime import mix_ridge
+from fsl_fast.runtime.decision import Calibration, Verdict
+from fsl_fast.runtime.engine import Engine, choose_engine, own_threads
+from fsl_fast.runtime.features import described
+from fsl_fast.runtime.predictor import BatchOutcome, NeedsTorch
+from fsl_fast.runtime.transformer import Transformer
+
+HEADS = ("mix-ridge", "transductive-mix-ridge")  # they score a single image alike
+FEATURES = tuple(mix_ridge.PRIORS)  # the vector is the first
+# Whole images side by side need no barriers, but each takes Python's lock now and then.
+MOST_IMAGES_AT_ONCE = 8
+MOST_THREADS_AN_IMAGE = 16
+
+
+class NativeModel:
+    def __init__(self, path: Path, threads: int, precision: str | None) -> None:
+        self.threads = threads
+        with open_tensors(path, "classifier", "np") as (description, file):
+            try:
+                engine = _engine_for(path, description, precision)
+                self._read(description, file.get_tensor, Engine(engine.build, own_threads(self._threads_each(1))))
+            except InputError:
+                raise
+            except (LookupError, TypeError, ValueError) as error:
+                raise InputError(f"{path} is damaged ({error!r}): fit it again.") from error
+
+    def _read(self, description: dict[str, Any], tensor: Any, engine: Engine) -> None:
+        self.classes = np.array(description["support"]["classes"])
+        self.decoding = Decoding.stated_in(description["settings"])
+        self.preprocessing = Preprocessing(**description["preprocessing"])
+        self.network = Transformer(description["engine"], lambda name: tensor(_stored_name(name)), engine)
+        self.stages = {feature.place(len(self.network.blocks)) for feature in FEATURES if feature.reach}
+        self.fitted = {name: tensor(f"fitted.{name}") for name in ("origin", "weight", "bias")}
+        calibration = Calibration.from_stored(description["calibration"])
+        self.verdict = Verdict(calibration, tensor("support.0"), tensor("support.labels"))
+
+    def prepare(self, image: Image.Image) -> np.ndarray:
+        return self.preprocessing.pixels(image)
+
+    def predict_batches(self, images: Iterator[np.ndarray]) -> Iterator[BatchOutcome]:
+        """An image for each thread; fewer images than threads share them out."""
+        if first := list(islice(images, min(self.threads, MOST_IMAGES_AT_ONCE))):
+            label = partial(self._label, threads=self._threads_each(len(first)))
+            yield from in_order(ThreadPoolExecutor(len(first)), label, chain(first, images), 2 * len(first))
+
+    def _threads_each(self, images: int) -> int:
+        return min(MOST_THREADS_AN_IMAGE, self.threads // images)
+
+    def _label(self, pixels: np.ndarray, threads: int) -> BatchOutcome:
+        vectors, found = self.network.run(
+            self.preprocessing.normalised(pixels[None]), self.stages, own_threads(threads)
+        )
+        stages = [found.get(place) for place in range(len(self.network.blocks))]
+        features = [feature.read(stages) if feature.reach else vectors for feature in FEATURES]
+        return self.verdict(mix_ridge.score(self.fitted, features), vectors)
+
+
+def _stored_name(name: str) -> str:
+    return f"engine.{name}" if name.isdecimal() else f"backbone.{name}"
+
+
+def _engine_for(path: Path, description: dict[str, Any], precision: str | None) -> Engine:
+    precision = precision or description["settings"].get("precision", FORMER_PRECISION)
+    if description["head"]["name"] not in HEADS or description["features"] != described(FEATURES):
+        raise NeedsTorch(path, "its head is not mix-ridge")
+    if not description.get("engine"):
+        raise NeedsTorch(path, "it does not describe its network for the engine")
+    if not (engine := choose_engine(precision)):
+        raise NeedsTorch(path, "it is to run in float32" if precision == "float32" else "there is no engine here")
+    return engine
