@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fsl_fast.common.parts import evaluating
 from fsl_fast.ops import dispatch, native
 from fsl_fast.runtime.engine import Engine, choose_engine
-from fsl_fast.runtime.features import MAP, Feature
+from fsl_fast.runtime.features import MAP, Feature, stages_read
 from fsl_fast.runtime.transformer import Transformer, TransformerSpec
 
 if TYPE_CHECKING:
@@ -78,11 +78,7 @@ class NativePass:
     def run(self, images: Tensor, features: Sequence[Feature]) -> tuple[Tensor, list[Any]]:
         """As `Backbone.run`, with None for the stages that none of the features reads."""
         places = range(len(self.network.blocks))
-        staged = [one for one in features if one.reach]
-        if all(type(one).__module__.startswith("fsl_fast.") for one in staged):
-            wanted = {places[one.place(len(places))] for one in staged}
-        else:  # a user's own may read any within its reach
-            wanted = set(places[-max(one.reach for one in staged) :])
+        wanted = stages_read(features, len(places))
         pixels = images.detach().permute(0, 2, 3, 1).contiguous().numpy()
         vectors, stages = self.network.run(pixels, wanted, native.engine_threads())
         return torch.from_numpy(vectors), [torch.from_numpy(stages[i]) if i in stages else None for i in places]

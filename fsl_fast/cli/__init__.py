@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import os
@@ -18,6 +20,7 @@ from fsl_fast.common.cores import thread_limit
 from fsl_fast.common.errors import InputError, out_of_memory
 
 SHARED_VERBS = ("train", "eval", "study")
+ONE_MODEL_VERBS = ("fit", "predict", "export", "embed")
 BAD_PATH = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EACCES)
 LESS_MEMORY = {
     "train": "Lower --image-size, or the images of a step (--set batch, or episodes_per_step, way, shot and query)",
@@ -36,6 +39,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if threads := thread_limit():  # for torch, and for NumPy's and scikit-learn's pools too
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    _spare_full_collections()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, as Ctrl-C does
     logging.getLogger("fsl_fast").addFilter(reword)
     with guarded():
@@ -49,6 +53,16 @@ def main() -> None:
                 raise
             print(f"Error: {with_flags(message)}", file=sys.stderr)
             sys.exit(2)
+
+
+def _spare_full_collections() -> None:
+    """Each walks the million objects that torch and timm import, for seconds in all.
+
+    Young garbage is still collected. Only the verbs that go through many networks make any that is old and large.
+    """
+    atexit.register(gc.freeze)
+    if any(verb in ONE_MODEL_VERBS for verb in sys.argv[1:2]):
+        gc.set_threshold(*gc.get_threshold()[:2], 1_000_000)
 
 
 def _message(error: Exception) -> str | None:

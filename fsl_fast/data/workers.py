@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +35,7 @@ QUIET_SECONDS = 1.0
 # Pillow parses in Python, so threads stop gaining at about four. Processes take some tenths of a second to start.
 FEWEST_PROCESSES, FEWEST_ITEMS_FOR_PROCESSES = 4, 1500
 SLOT_BYTES = 2**24
+CANNOT_FORK = OSError, NotImplementedError  # no memory to fork in, or a host without semaphores
 
 
 def in_threads(work: Callable[[T], R], items: Sequence[T], title: str | None = None) -> Iterator[R]:
@@ -49,13 +50,51 @@ def in_threads(work: Callable[[T], R], items: Sequence[T], title: str | None = N
 
 def in_processes(work: Callable[[T], R], items: Sequence[T], title: str | None = None) -> Iterator[R]:
     """As `in_threads`, but in forked processes where they are faster. `work` must not call torch."""
-    may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if not may_fork or _workers() < FEWEST_PROCESSES or len(items) < FEWEST_ITEMS_FOR_PROCESSES:
+    if not _may_fork() or _workers() < FEWEST_PROCESSES or len(items) < FEWEST_ITEMS_FOR_PROCESSES:
         return in_threads(work, items, title)
     try:
         return _with_bar(_forked(work, _chunks(items)), len(items), title)
-    except (OSError, NotImplementedError):  # no memory to fork in, or a host without semaphores
+    except CANNOT_FORK:
         return in_threads(work, items, title)
+
+
+@contextmanager
+def meanwhile(work: Callable[[], R]) -> Iterator[Callable[[], R]]:
+    """Yield a function that waits for the result of `work`, which a forked process makes while the block runs.
+
+    It is for a block that keeps one core busy, and beside which no thread may use torch, as tracing does.
+    """
+
+    def on_the_other_cores(_: int) -> Any:
+        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
+        with ThreadPoolExecutor(1) as fresh:  # this thread's OpenMP team was left behind in the parent
+            return fresh.submit(work).result()
+
+    outcome = None
+    with ExitStack() as stack:
+        if _may_fork() and _workers() > 1:
+            with suppress(*CANNOT_FORK):
+                pool = _forked_pool(1, on_the_other_cores)
+                stack.callback(pool.shutdown, wait=False)
+                outcome = pool.submit(_work_in_process, 0)
+
+        def result() -> R:
+            with suppress(BrokenProcessPool):
+                return outcome.result() if outcome else work()
+            return work()
+
+        yield result
+
+
+def _may_fork() -> bool:
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
+def _forked_pool(workers: int, work: Callable[[int], Any]) -> ProcessPoolExecutor:
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_process, (work,))
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of a fork beside threads
+        pool.submit(int)  # starts the processes now, while threads can still take their place
+    return pool
 
 
 def _workers() -> int:
@@ -84,10 +123,7 @@ def _forked(work: Callable[[T], R], chunks: list[Sequence[T]]) -> Generator[list
         slots[number % len(slots)][: len(results)] = results
         return b""
 
-    pool = ProcessPoolExecutor(_workers(), multiprocessing.get_context("fork"), _start_process, (work_on,))
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of a fork beside threads
-        pool.submit(int)  # starts the processes now, while threads can still take their place
-    return _from_slots(pool, slots, len(chunks))
+    return _from_slots(_forked_pool(_workers(), work_on), slots, len(chunks))
 
 
 def _from_slots(pool: Executor, slots: list[mmap.mmap], count: int) -> Generator[list[Any], None, None]:
@@ -105,7 +141,7 @@ def _from_slots(pool: Executor, slots: list[mmap.mmap], count: int) -> Generator
 _inherited_work: Any = None  # a closure cannot be pickled, but a forked process already has it
 
 
-def _start_process(work: Callable[[int], bytes]) -> None:
+def _start_process(work: Callable[[int], Any]) -> None:
     global _inherited_work
     _inherited_work = work
     gc.freeze()  # the parent's garbage may hold a GPU's memory, which a forked process cannot free
@@ -123,7 +159,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _work_in_process(number: int) -> bytes:
+def _work_in_process(number: int) -> Any:
     return _inherited_work(number)
 
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
+import torch
 from PIL import Image
 
+from fsl_fast import ops
+from fsl_fast.common.cores import usable_cores
 from fsl_fast.common.job_options import Decoding
 from fsl_fast.common.progress import bar
 from fsl_fast.deploy.onnx_graphs import Embedder, Feeds
@@ -20,15 +23,12 @@ from fsl_fast.images.reading import UnreadableImage, read_image
 from fsl_fast.runtime.onnx_model import open_session
 
 MOST_IMAGES = 64
+MOST_TRIALS_AT_ONCE = 8
 LONGEST_SIDE = 1024  # all the images are held at once
 MADE_SIZES = ((31, 57), (64, 64), (150, 97), (333, 500), (640, 480), (224, 225))
 TIMED_ROUNDS, SHORTEST_ROUND = 5, 0.02  # seconds; Windows counts a thread's time in steps of 0.016
 
-
-@dataclass(frozen=True)
-class Trial:
-    feeds: Feeds
-    expected: list[np.ndarray]
+Outputs = list[np.ndarray]
 
 
 def sample_images(paths: Sequence[str], decoding: Decoding) -> list[Image.Image]:
@@ -47,28 +47,39 @@ def made_images() -> list[Image.Image]:
     return [Image.fromarray(pixels).resize(size) for pixels, size in zip(noise, MADE_SIZES, strict=True)]
 
 
-def prepare_trials(graph: Embedder, images: Sequence[Image.Image]) -> list[Trial]:
+def trial_inputs(graph: Embedder, images: Sequence[Image.Image]) -> list[Feeds]:
     """The images at their own sizes, and last a batch of three that need no resizing."""
     side = graph.model.preprocessing.resize
     at_size = np.stack([np.asarray(images[place % len(images)].resize((side, side))) for place in range(3)])
-    every = [*graph.trials(images), graph.batch_trial(at_size)]
-    return [Trial(feeds, [x.numpy() for x in graph.expected(feeds)]) for feeds in _tracked("PyTorch", every)]
+    return [*graph.trials(images), graph.batch_trial(at_size)]
 
 
-def measure(whole: onnx.ModelProto, trials: Sequence[Trial], title: str) -> Measured:
+def expected_outputs(graph: Embedder, trials: Sequence[Feeds]) -> list[Outputs]:
+    with ops.backend("reference"), torch.no_grad():
+        return [[x.numpy() for x in graph.expected(feeds)] for feeds in trials]
+
+
+def measure(
+    whole: onnx.ModelProto, trials: Sequence[Feeds], wait_for_expected: Callable[[], list[Outputs]]
+) -> Measured:
     content = whole.SerializeToString()
     onnx.checker.check_model(content, full_check=True)
-    session = open_session(content)
-    outputs = [session.run(None, trial.feeds) for trial in _tracked(title, trials)]
-    differences = [
-        [difference(*pair) for pair in zip(results, trial.expected, strict=True)]
-        for trial, results in zip(trials, outputs, strict=True)
-    ]
+    session, outputs = open_session(content, threads=1), []
+    with (
+        ThreadPoolExecutor(min(usable_cores(), MOST_TRIALS_AT_ONCE)) as pool,
+        bar("Checking in onnxruntime", len(trials)) as advance,
+    ):
+        seconds = pool.submit(_latencies, [session], trials[-1])
+        for results in pool.map(lambda feeds: session.run(None, feeds), trials):
+            outputs.append(results)
+            advance()
+    expected = wait_for_expected()
+    differences = [[*map(difference, found, right)] for found, right in zip(outputs, expected, strict=True)]
     got = np.concatenate([results[0] for results in outputs[:-1]])
-    wanted = np.concatenate([trial.expected[0] for trial in trials[:-1]])
+    wanted = np.concatenate([results[0] for results in expected[:-1]])
     return Measured(
         size=len(content),
-        seconds=latencies([content], trials[-1].feeds)[0],
+        seconds=seconds.result()[0],
         differences=np.max(differences, 0).tolist(),
         agreement=float(np.mean(got.argmax(1) == wanted.argmax(1))),
         cosine=least_cosine(got, wanted),
@@ -90,8 +101,11 @@ def latencies(files: Sequence[bytes], feeds: Feeds) -> list[float]:
 
     They take turns, and only the thread's own time counts, so that a busy machine favours none of them.
     """
+    return _latencies([open_session(content, threads=1) for content in files], feeds)
+
+
+def _latencies(sessions: Sequence[Any], feeds: Feeds) -> list[float]:
     single = {name: x[:1] if name in ("images", "queries") else x for name, x in feeds.items()}
-    sessions = [open_session(content, threads=1) for content in files]
     rounds = [[_seconds(session, single) for session in sessions] for _ in range(TIMED_ROUNDS)]
     return np.median(rounds, 0).tolist()
 
@@ -102,10 +116,3 @@ def _seconds(session: Any, feeds: Feeds) -> float:
         session.run(None, feeds)
         runs += 1
     return elapsed / runs
-
-
-def _tracked(title: str, items: Sequence[Any]) -> Iterator[Any]:
-    with bar(f"Checking in {title}", len(items)) as advance:
-        for item in items:
-            yield item
-            advance()

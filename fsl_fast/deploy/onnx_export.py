@@ -16,6 +16,7 @@ from fsl_fast.common.files import atomic
 from fsl_fast.common.job_options import Decoding, takes
 from fsl_fast.common.outputs import output_file
 from fsl_fast.common.progress import logger
+from fsl_fast.data.workers import meanwhile
 from fsl_fast.deploy import onnx_checks, onnx_int8_search
 from fsl_fast.deploy.onnx_graphs import ClassifierGraph, Embedder, EpisodeGraph
 from fsl_fast.deploy.options import ExportOptions
@@ -53,15 +54,16 @@ def export(options: ExportOptions) -> Exported:
         if given and not real:
             raise InputError(f"No image in {images} can be read. Pass other `images`.")
         halves = onnx_int8_search.unseen_halves(graph, given, fit_digests, decoding) if int8 else None
-        logger.info("Tracing the network.")
-        network, backs = graph.network(), graph.backs()
+        logger.info("Building the graph.")
         checked_on = real or onnx_checks.made_images()
-        trials = onnx_checks.prepare_trials(graph, checked_on)
-    whole = graph.assemble(network, backs)
-    float32, quantised = onnx_checks.measure(whole, trials, "onnxruntime"), None
+        trials = onnx_checks.trial_inputs(graph, checked_on)
+        with meanwhile(lambda: onnx_checks.expected_outputs(graph, trials)) as expected:
+            network, backs = graph.network(), graph.backs()
+            whole = graph.assemble(network, backs)
+            float32, quantised = onnx_checks.measure(whole, trials, expected), None
     _require_agreement(graph, float32)
     if halves:
-        whole, quantised = onnx_int8_search.search(graph, network, backs, halves, trials[-1].feeds)
+        whole, quantised = onnx_int8_search.search(graph, network, backs, halves, trials[-1])
     with atomic(path) as partial:
         partial.write_bytes(whole.SerializeToString())
     origin = "made" if not real else "fit" if images is None else "given"

@@ -3,129 +3,59 @@
 from __future__ import annotations
 
 import json
-import logging
-import math
-import tempfile
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx.compose
-import onnxruntime
-import onnxscript
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from fsl_fast import __version__
 from fsl_fast.backbones import VECTOR, Feature
+from fsl_fast.backbones.native import Description
 from fsl_fast.classifier.decision import Decision
 from fsl_fast.classifier.file import Classifier, kept_features
 from fsl_fast.common.errors import InputError
 from fsl_fast.data import normalise
-from fsl_fast.deploy import onnx_inputs
+from fsl_fast.deploy import onnx_inputs, onnx_transformer
+from fsl_fast.deploy.onnx_arrays import Graph
 from fsl_fast.heads import HEADS
+from fsl_fast.heads.mix_ridge import MixRidge
+from fsl_fast.heads.transductive_mix_ridge import TransductiveMixRidge
 from fsl_fast.images.preprocessing import resized
 from fsl_fast.model import Model
 from fsl_fast.ops import Episodes
+from fsl_fast.runtime import mix_ridge
+from fsl_fast.runtime.decision import Verdict
+from fsl_fast.runtime.features import stages_read
 from fsl_fast.runtime.onnx_model import FORMAT
 
 Feeds = dict[str, np.ndarray]
-op: Any = onnxscript.opset18  # it takes Python's numbers, which its annotations do not say
 
 
-class _Traced(nn.Module):
-    def __init__(self, owner: nn.Module, function: Callable[..., Sequence[Tensor]]) -> None:
-        super().__init__()
-        self.owner, self.function = owner, function
+def trace(*arguments: Any) -> onnx.ModelProto:
+    from fsl_fast.deploy import onnx_tracing  # the default classifier does without it, and its imports
 
-    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(self.function(*inputs))
+    return onnx_tracing.trace(*arguments)
 
 
-def _gelu(x: Any, approximate: str = "none") -> Any:
-    """Halved last. In the exporter's own order of the factors, OpenCV crashes as it loads the file."""
-    if approximate == "tanh":
-        step = op.Tanh(op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi)))
-    else:
-        step = op.Erf(op.Div(x, math.sqrt(2)))
-    return op.Mul(op.Mul(x, op.Add(step, 1.0)), 0.5)
-
-
-def _hardsigmoid(x: Any) -> Any:
-    """Spelt out. OpenCV takes any product with a HardSigmoid for a hard swish, even a squeeze-and-excitation gate."""
-    return op.Clip(op.Add(op.Div(x, 6.0), 0.5), 0.0, 1.0)
-
-
-TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.gelu.default: _gelu, torch.ops.aten.hardsigmoid.default: _hardsigmoid}
-
-
-def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With constants and BN layers folded. onnxruntime's basic level keeps to the standard operators."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.intra_op_num_threads = 1  # nothing is run
-    options.log_severity_level = 3  # errors only
-    with tempfile.TemporaryDirectory() as folder:
-        options.optimized_model_filepath = str(Path(folder, "simplified.onnx"))
-        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        simplified = onnx.load(options.optimized_model_filepath)
-    del simplified.opset_import[:]
-    simplified.opset_import.add(domain="", version=onnx_inputs.OPSET)
-    return simplified
-
-
-def trace(
-    scope: str,
-    owner: nn.Module,
-    function: Callable[..., Sequence[Tensor]],
-    examples: dict[str, Tensor],
-    outputs: Sequence[str],
-) -> onnx.ModelProto:
-    """`function`, whose weights `owner` holds, with the first axis of every input left open."""
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning), torch.no_grad():
-        try:
-            program = torch.onnx.export(
-                _Traced(owner, function).eval(),
-                ([*examples.values()],),
-                input_names=[*examples],
-                output_names=outputs,
-                dynamic_shapes=([{0: torch.export.Dim.DYNAMIC} for _ in examples],),
-                opset_version=onnx_inputs.OPSET,
-                dynamo=True,
-                custom_translation_table=TRANSLATIONS,
-                optimize=False,  # its optimiser takes an epsilon of 1e-8 or less for zero, and drops it
-                verbose=False,
-            )
-        except torch.onnx.errors.OnnxExporterError as error:
-            reason = str(error.__cause__).splitlines()[0]
-            raise InputError(f"PyTorch cannot export this {scope} ({reason}). Choose another.") from error
-    assert program is not None
-    # Twice, since the first pass expands CastLike only after it has folded, and a convolution's zero bias has one.
-    simplified = _simplified(_simplified(program.model_proto))
-    model = onnx.compose.add_prefix(simplified, f"{scope}/", rename_inputs=False, rename_outputs=False)
-    model.ir_version = onnx_inputs.IR_VERSION
-    # The exporter's notes hold stack traces, with the paths of the machine that it ran on.
-    for noted in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output):
-        noted.ClearField("metadata_props")
-    # Each trace numbers its symbols from the start, and a runtime takes equal names for equal sizes.
-    model.graph.ClearField("value_info")
-    for value in (*model.graph.input, *model.graph.output):
-        for axis in value.type.tensor_type.shape.dim:
-            axis.ClearField("dim_param")
-    return model
-
-
-def join(first: onnx.ModelProto, second: onnx.ModelProto) -> onnx.ModelProto:
-    """Outputs feed the inputs of the same name."""
-    made = {value.name for value in first.graph.output}
-    links = [(value.name, value.name) for value in second.graph.input if value.name in made]
-    return onnx.compose.merge_models(first, second, links, name="fsl_fast", doc_string="", producer_name="fsl_fast")
+def join(parts: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
+    """Outputs feed later inputs of the same name. onnx's `merge_models` would copy and check the weights each time."""
+    whole = onnx.ModelProto(
+        ir_version=parts[0].ir_version, opset_import=parts[0].opset_import, producer_name="fsl_fast"
+    )
+    whole.graph.name, outputs = "fsl_fast", dict[str, onnx.ValueInfoProto]()
+    for part in parts:
+        whole.graph.input.extend(value for value in part.graph.input if outputs.pop(value.name, None) is None)
+        whole.graph.node.extend(part.graph.node)
+        whole.graph.initializer.extend(part.graph.initializer)
+        outputs |= {value.name: value for value in part.graph.output}
+    whole.graph.output.extend(outputs.values())
+    return whole
 
 
 class Embedder:
@@ -149,9 +79,20 @@ class Embedder:
 
     def network(self) -> onnx.ModelProto:
         """pixels -> features: the part that may be quantised."""
-        size = self.model.preprocessing.size
+        backbone, size = self.model.backbone, self.model.preprocessing.size
+        one_pass = all(one == VECTOR or (one.reach and one.is_built_in and not one.mirrored) for one in self.needs)
+        description = backbone.describe_for_engine(size) if one_pass and backbone.may_suit_engine else None
+        if description and onnx_transformer.can_write(description.spec):
+            return self._written(description)
         blank = {"pixels": torch.zeros(2, 3, size, size, dtype=torch.uint8)}
-        return trace("model", self.model.backbone, self.extract, blank, self.names)
+        return trace("model", backbone, self.extract, blank, self.names)
+
+    def _written(self, description: Description) -> onnx.ModelProto:
+        graph, wanted = Graph("model"), stages_read(self.needs, len(description.spec["blocks"]))
+        vectors, stages = onnx_transformer.write(graph, description, self.model.preprocessing, wanted)
+        for name, feature in zip(self.names, self.needs, strict=True):
+            graph.output(name, feature.read(stages) if feature.reach else vectors)
+        return graph.model
 
     def blank_features(self, count: int) -> dict[str, Tensor]:
         return {name: torch.zeros(count, *shape) for name, shape in zip(self.names, self.shapes, strict=True)}
@@ -165,9 +106,7 @@ class Embedder:
         return {"format": FORMAT, "preprocessing": preprocessing, "fixed_size": self.fixed_size}
 
     def assemble(self, network: onnx.ModelProto, backs: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
-        whole = join(self.front, network)
-        for back in backs:
-            whole = join(whole, back)
+        whole = join([self.front, network, *backs])
         rows = whole.graph.input[-1].type.tensor_type.shape.dim[0].dim_param
         for value in whole.graph.output:
             first, *others = value.type.tensor_type.shape.dim
@@ -212,7 +151,15 @@ class ClassifierGraph(Embedder):
 
     def backs(self) -> list[onnx.ModelProto]:
         outputs = ["probabilities", "novelty"]
-        return [trace("head", self.decision, lambda *x: self.decision(x), self.blank_features(2), outputs)]
+        if type(self.model.head) not in (MixRidge, TransductiveMixRidge):
+            return [trace("head", self.decision, lambda *x: self.decision(x), self.blank_features(2), outputs)]
+        graph, support = Graph("head"), self.classifier.support
+        features = [*map(graph.input, self.names, self.shapes)]
+        scores = mix_ridge.score({name: x.numpy() for name, x in self.classifier.fitted.items()}, features)
+        verdict = Verdict(self.classifier.calibration, support.features[0].numpy(), support.labels.numpy())
+        for name, x in zip(outputs, verdict(scores, features[0]), strict=True):
+            graph.output(name, x)
+        return [graph.model]
 
     def metadata(self) -> dict[str, object]:
         fit = {"classes": self.classifier.support.classes, **self.classifier.decoding.values()}

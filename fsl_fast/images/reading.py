@@ -133,7 +133,11 @@ def _describe_foreign(content: bytes) -> str:
 
 
 def _open(file: io.BytesIO | Path) -> Image.Image:
-    return Image.open(file, formats=_installed_formats())
+    Image.preinit()  # the readers of the commonest formats; importing all the others takes longer than an image
+    try:
+        return Image.open(file, formats=("JPEG", "PNG"))
+    except UnidentifiedImageError:
+        return Image.open(file, formats=_installed_formats())
 
 
 def _is_deep(opened: Image.Image) -> bool:

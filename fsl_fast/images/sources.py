@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from fsl_fast.common.arrays import is_tensor
 from fsl_fast.common.errors import InputError
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.job_options import Decoding
@@ -120,18 +121,14 @@ def _closed(name: str) -> UnreadableImage:
     )
 
 
-def _is_tensor(array: Any) -> bool:
-    return hasattr(array, "detach")
-
-
 def _is_one_array(array: Any) -> bool:
     """Three axes are a stack of grey images unless one end can be channels. Only tensors put RGBA first."""
-    axes, leading = getattr(array, "ndim", 0), CHANNELS if _is_tensor(array) else (3,)
+    axes, leading = getattr(array, "ndim", 0), CHANNELS if is_tensor(array) else (3,)
     return axes == 2 or (axes == 3 and (array.shape[2] in CHANNELS or len(array) in leading))
 
 
 def _from_array(array: Any, name: str) -> Image.Image:
-    tensor = _is_tensor(array)
+    tensor = is_tensor(array)
     if tensor:
         array = (array.float() if array.is_floating_point() else array).detach().cpu()
     values = np.asarray(array)

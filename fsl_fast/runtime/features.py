@@ -33,6 +33,10 @@ class Feature:
             return 0
         return -self.stage if self.depth is None else EVERY_STAGE
 
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("fsl_fast.")
+
     def place(self, count: int) -> int:
         """Of its stage, among `count`."""
         return self.stage if self.depth is None else max(0, int(self.depth * count + 0.5) - 1)
@@ -52,6 +56,12 @@ class Feature:
 VECTOR = Feature("vector")
 MAP = Feature("map")
 LOGITS = Feature("logits")
+
+
+def stages_read(features: Sequence[Feature], count: int) -> set[int]:
+    """Among `count` stages. A user's own feature may read any within its reach."""
+    places, staged = range(count), [one for one in features if one.reach]
+    return {at for one in staged for at in ([places[one.place(count)]] if one.is_built_in else places[-one.reach :])}
 
 
 def described(features: Sequence[Feature]) -> list[dict[str, Any]]:

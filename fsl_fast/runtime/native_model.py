@@ -20,7 +20,7 @@ from fsl_fast.images import Preprocessing
 from fsl_fast.runtime import mix_ridge
 from fsl_fast.runtime.decision import Calibration, Verdict
 from fsl_fast.runtime.engine import Engine, choose_engine, own_threads
-from fsl_fast.runtime.features import described
+from fsl_fast.runtime.features import described, stages_read
 from fsl_fast.runtime.predictor import BatchOutcome, NeedsTorch
 from fsl_fast.runtime.transformer import Transformer
 
@@ -48,7 +48,7 @@ class NativeModel:
         self.decoding = Decoding.stated_in(description["settings"])
         self.preprocessing = Preprocessing(**description["preprocessing"])
         self.network = Transformer(description["engine"], lambda name: tensor(_stored_name(name)), engine)
-        self.stages = {feature.place(len(self.network.blocks)) for feature in FEATURES if feature.reach}
+        self.stages = stages_read(FEATURES, len(self.network.blocks))
         self.fitted = {name: tensor(f"fitted.{name}") for name in ("origin", "weight", "bias")}
         calibration = Calibration.from_stored(description["calibration"])
         self.verdict = Verdict(calibration, tensor("support.0"), tensor("support.labels"))

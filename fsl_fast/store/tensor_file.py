@@ -18,8 +18,12 @@ LONGEST_HEADER = 100_000_000  # bytes; the limit of safetensors
 
 def write(path: Path, kind: str, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     metadata = {"format": str(FORMATS[kind]), "kind": kind, "fsl_fast": json.dumps(description)}
-    # Cloned because safetensors refuses tied weights.
-    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    plain, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if memory in seen else tensor  # safetensors refuses tied weights
+        seen.add(memory)
     with atomic(path) as partial:
         partial.write_bytes(save(plain, metadata))
 
