@@ -19,8 +19,10 @@ import torch
 from head_accuracy import DEVELOPMENT, HELD_OUT, write_subset
 
 from fsl_fast.classifier import fitting
+from fsl_fast.classifier.decision import Decision
 from fsl_fast.classifier.options import DEFAULT_MODEL, Fitting
 from fsl_fast.data import open_images
+from fsl_fast.features.embedding import Extractor
 from fsl_fast.store.models import load_model
 
 SHOTS = {"1": [1] * 5, "2": [2] * 5, "5": [5] * 5, "10": [10] * 5, "1 to 15": [1, 3, 5, 8, 15]}
@@ -33,14 +35,14 @@ def embed(model, folder, count):
     with tempfile.TemporaryDirectory() as scratch:
         write_subset(folder.absolute(), count, 20, table := Path(scratch, f"{folder.name}.csv"))
         images = open_images(table)
-    features, spectra = fitting.embed_support(model, images, range(len(images)), cached=True)
+    features, spectra = fitting.embed_support(Extractor(model), images, range(len(images)), cached=True)
     return [*features, spectra], images.labels
 
 
 def fit(model, features, rows, names):
     ids = [str(row) for row in rows]
     *learned, spectra = (x[rows] for x in features)
-    return fitting.fit_head(model, fitting.arrange(names, ids, ids, learned, spectra), {"seed": 0})
+    return fitting.fit_head(Extractor(model), fitting.arrange(names, ids, ids, learned, spectra), {"seed": 0})
 
 
 def calibration_error(confidence, right, weights):
@@ -59,7 +61,7 @@ def judge(model, features, labels, strangers, shots, draws, spoil):
         queries = [rows[count:] for rows, count in zip(members, shots, strict=True)]
         names = np.repeat(range(len(shots)), shots).tolist()
         classifier = fit(model, features, support, names)
-        decide = fitting.Decision(classifier)
+        decide = Decision(classifier)
         outcomes = [[x.numpy() for x in decide([x[rows] for x in features])] for rows in queries]
         probabilities, novelty = zip(*outcomes, strict=True)
 

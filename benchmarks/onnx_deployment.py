@@ -39,7 +39,8 @@ def prepare(folder: Path, model: str, queries: int, scratch: Path) -> tuple[fsl_
         (scratch / "images" / str(label)).mkdir(parents=True)
         for path in paths[SHOTS : SHOTS + FOR_INT8]:
             shutil.copy(path, scratch / "images" / str(label))
-    classifier = fsl_fast.FewShotClassifier(model, device="cpu").fit(support, [path.parent.name for path in support])
+    classifier = fsl_fast.FewShotClassifier(model, precision="float32", device="cpu")
+    classifier.fit(support, [path.parent.name for path in support])
     classifier.save(scratch / "fitted")
     return classifier, [path for paths in members for path in paths[SHOTS + FOR_INT8 :][:queries]]
 

@@ -1,4 +1,4 @@
-"""The same jobs without fsl_fast's kernels or pipeline: plain PyTorch, easyfsl, ncnn and faiss.
+"""The same jobs without fsl_fast's kernels or pipeline: plain PyTorch, easyfsl, ncnn, faiss and ONNX runtimes.
 
 python benchmarks/peers.py epoch|easyfsl FOLDER
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,22 @@ class Block(nn.Module):
 def resnet12(mct: bool = False) -> nn.Sequential:
     widths = [3, 64, 128, 256, 512] if mct else [3, 64, 160, 320, 640]
     return nn.Sequential(*(Block(*pair, mct) for pair in pairwise(widths)), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def in_runtimes(path: Path, images: np.ndarray) -> list[Callable[[], object]]:
+    """An ONNX file in onnxruntime, in OpenVINO in float32, and in OpenVINO at its default precision."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import onnxruntime
+    import openvino
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    runs: list[Callable[[], object]] = [partial(onnxruntime.InferenceSession(path, options).run, None, {"x": images})]
+    for precision in {"INFERENCE_PRECISION_HINT": "f32"}, {}:
+        settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), **precision}
+        runs.append(partial(openvino.Core().compile_model(path, "CPU", settings), images))
+    return runs
 
 
 def on_ncnn(network: nn.Sequential) -> Callable[[Tensor], Tensor]:

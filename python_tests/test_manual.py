@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from PIL import Image
 import fsl_fast
 from fsl_fast import backbones
 from fsl_fast.backbones.timm_model import published_config
+from fsl_fast.classifier import fit_job
 from fsl_fast.cli import app
 from fsl_fast.common.options import distinct
 from fsl_fast.diagnostics import demo
@@ -67,8 +69,8 @@ def scaled_down(stand_ins, small_run, tmp_path, monkeypatch, caplog):
     """Each verb gets the manual's arguments, but for those that decide how long it takes."""
     caplog.set_level("INFO", "fsl_fast")  # and sets it back afterwards, since a snippet changes it
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
-    names = "train", "evaluate", "analyze", "study", "fit", "FewShotClassifier"
-    train, evaluate, analyze, study, fit, classifier = (getattr(fsl_fast, name) for name in names)
+    names, fit = ("train", "evaluate", "analyze", "study"), fit_job.fit_classifier
+    train, evaluate, analyze, study = (getattr(fsl_fast, name) for name in names)
 
     def local(models):
         return [small_run if str(model).startswith(backbones.TIMM) else model for model in distinct(models)]
@@ -81,29 +83,24 @@ def scaled_down(stand_ins, small_run, tmp_path, monkeypatch, caplog):
         assert not done.failures
         return done
 
-    class SmallClassifier(classifier):
-        def fit(self, *arguments):
-            return super(SmallClassifier, self.set_params(model=small_run)).fit(*arguments)
-
     def small_train(*arguments, **options):
         shutil.rmtree(options.get("out") or arguments[1], ignore_errors=True)  # a stand-in may have its name
         plain = hasattr(fsl_fast.methods.METHODS[options.get("method", "rfs")].recipe_type, "batch")
         return train(*arguments, **options | NETWORK | TRAINING | ({} if plain else {"batch": None}))
 
-    def small_fit(**options):
-        quick = {"adapter": "finetune:epochs=1", "views": "S,SH", "folds": 2} if "adapter" in options else {}
-        return fit(**options | {"model": local(options["model"])[0]} | quick)
+    def small_fit(options, X, y):
+        quick = {"adapter": "finetune:epochs=1", "views": "S,SH", "folds": 2} if options.adapter else {}
+        return fit(replace(options, model=local(options.model)[0], **quick), X, y)
 
     replacements = [
         small_train,
         lambda models=(), *arguments, **options: evaluate(local(models), *arguments, **options | TESTING),
         lambda *arguments, **options: analyze(*arguments, **options | TESTING),
         small_study,
-        small_fit,
-        SmallClassifier,
     ]
     for name, replacement in zip(names, replacements, strict=True):
         monkeypatch.setitem(vars(fsl_fast), name, replacement)
+    monkeypatch.setattr(fit_job, "fit_classifier", small_fit)
     monkeypatch.setattr(demo, "DRAWINGS", 10)
     monkeypatch.setitem(demo.SHARED, "epochs", 1)
 

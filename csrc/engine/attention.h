@@ -20,7 +20,8 @@ class Head {
         halves_(halves),
         stride_(round_up(tokens, kPanel) + kCacheLineFloats),
         room_({ceil_div(tokens, kPanel) * width_.panel_words(), ceil_div(width, kPanel) * tokens_.panel_words(),
-               Rounded::size(Depth(max(tokens, width)), kMostRows), kMostRows * stride_, kStripRows * kPanel, kRowsAtOnce * width}) {}
+               Rounded::size(Depth(max(tokens, width)), kMostRows), kMostRows * stride_, kStripRows * kPanel,
+               kRowsAtOnce * width}) {}
 
   void pack_keys(const float* keys, Index stride) const {
     for (Index first = 0; first < tokens_.size; first += kPanel) {

@@ -17,7 +17,9 @@ namespace {
 constexpr Index kDepthUnit = 4 * kWidth;
 constexpr float kLargestNumber = 32600;  // its high byte is 127, and kBlockDepth such products fit 32 bits
 
-FSL_INLINE float step_for(const float* x, Index n) { return usable_step(extent_of(x, n).largest * (1 / kLargestNumber)); }
+FSL_INLINE float step_for(const float* x, Index n) {
+  return usable_step(extent_of(x, n).largest * (1 / kLargestNumber));
+}
 FSL_INLINE Word offset_for(const Word*, Index) { return 0; }
 
 FSL_INLINE void round_row(const float* x, Index n, Index depth, float step, Word* row) {

@@ -81,7 +81,8 @@ void mlp(Pool pool, Linear up, Linear values, In<1> coefficients, Linear down, O
   const Index stride = (ceil_div(hidden.size, kCacheLineFloats) | 1) * kCacheLineFloats;
   for_row_runs(pool, x.shape[0], kMlpRows, [&](Range rows) {
     const Index count = rows.size(), widest = max(depth.size, hidden.size);
-    const Workspace room({Rounded::size(Depth(widest), count), kRowsAtOnce * widest, 2 * count * kPanel, count * stride});
+    const Workspace room(
+        {Rounded::size(Depth(widest), count), kRowsAtOnce * widest, 2 * count * kPanel, count * stride});
     const Rounded inputs{depth, count, room.words(0)}, activations{hidden, count, room.words(0)};
     round_inputs(up, x.at(rows.begin), x.stride[0], inputs, room.floats(1));
     expand(up, values, activation, inputs, room.floats(2), room.floats(3), stride);

@@ -114,6 +114,8 @@ def _load(path: Path, options: PredictOptions) -> Predictor:
             )
         return runtime.Classifier(path, precision=options.precision)
     has_torch = find_spec("torch") is not None
+    if not has_torch and find_spec("safetensors") is None:
+        raise NeedsTorch(path, "the engine needs safetensors, which is not installed")
     if alone_on_cpu and not (has_torch and options.device is None and _may_have_gpu()):
         try:
             return runtime.Classifier(path, precision=options.precision)

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 import fsl_fast
+from fsl_fast.common.extension import engine_builds
 from fsl_fast.ops import dispatch, native
 from fsl_fast.ops.gpu import library, obstacles
 from fsl_fast.ops.trials import TRIALS, Call, EpisodeSizes, Input, compare, dtype_name
+from fsl_fast.runtime.engine import choose_engine
 
 ROWS = 40
 EPISODES = EpisodeSizes(episodes=3, items=11, queries=19, ways=3)
@@ -120,10 +122,19 @@ def _facts() -> dict[str, str]:
         "torch": torch.__version__,
         "back end": dispatch.current_backend(),
         "CPU kernels": kernels,
+        "engine": _engine(),
         "CUDA kernels": "built" if library.find() else obstacles.NO_LIBRARY,
         "Triton kernels": f"Triton {triton}" if triton else obstacles.NO_TRITON,
         "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
     }
+
+
+def _engine() -> str:
+    """Choosing one checks it."""
+    engine = choose_engine("auto")
+    return (
+        f"{engine.build} (runs here: {', '.join(engine_builds())})" if engine else "none; transformers run in PyTorch"
+    )
 
 
 def _check(name: str, device: str, dtype: torch.dtype = torch.float32) -> Check:

@@ -93,7 +93,11 @@ def as_begun(
         return system, planned
     by_default = any(row["precision"] == "float32" and row.get("asked_precision", "auto") == "auto" for row in of_model)
     stopped = any(one["key"] not in listed and results.journal_path(folder, one).exists() for one in its_planned)
-    return (other, its_planned) if by_default or stopped else (system, planned)
+    if not (by_default or stopped):
+        return system, planned
+    for one in its_planned:
+        one["rerun"]["precision"] = "float32"
+    return other, its_planned
 
 
 def headings(system: System, target: Target, options: Scoring, weights: str) -> Iterator[Heading]:
@@ -110,8 +114,8 @@ def headings(system: System, target: Target, options: Scoring, weights: str) -> 
     head_digests = {label: head.digest() for label, head in system.heads.items()}
     one_cell = replace(options, image_size=preprocessing["size"], classes=options.classes and list(images.classes))
     rerun = {"models": system.name if images.has_pixels else [], "data": target.source, **one_cell.values(Scoring)}
-    if model.precision == "float32":  # which `auto` may not be on another machine
-        rerun["precision"] = "float32"
+    if options.decode_size is None:  # so that a stored row without it equals its own continuation
+        del rerun["decode_size"]
     for (label, head), shot in product(system.heads.items(), distinct(options.shot)):
         parts = [weights, head_digests[label], adapter_digest]
         decisive = [parts, preprocessing, model.precision, system.views, images.fingerprint, protocol, shot]

@@ -27,6 +27,7 @@ from fsl_fast.runtime.engine import INT16
 Needs = tuple[Feature, ...]
 
 CPU_BATCH_PIXELS = 16 * 84**2  # few enough for the maps to stay in the cache
+ENGINE_BATCH_PIXELS = 8 * 224**2  # it takes as many at a time as it has threads for
 GPU_BATCH_PIXELS = 128 * 224**2  # enough to hide the launches behind the work, on the fastest GPUs
 GPU_BYTES_A_PIXEL = 4096  # ResNet12's maps take a quarter of this
 
@@ -49,8 +50,16 @@ class Extractor:
     """A model's features. Every verb gets them here, and every method ends in `of_pixels`."""
 
     def __init__(self, model: Model, team: Team = ALONE) -> None:
-        self.model, self.team, self.device = model, team, model.backbone.device
-        self.batch = batch_size(model.preprocessing.size, self.device)
+        self.model, self.team = model, team
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.model.backbone.device
+
+    @cached_property
+    def batch(self) -> int:
+        size = self.model.preprocessing.size
+        return max(1, ENGINE_BATCH_PIXELS // size**2) if self.precision == INT16 else batch_size(size, self.device)
 
     @cached_property
     def frozen(self) -> Backbone:

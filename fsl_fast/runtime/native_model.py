@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -33,15 +34,20 @@ MOST_THREADS_AN_IMAGE = 16
 
 class NativeModel:
     def __init__(self, path: Path, threads: int, precision: str | None) -> None:
-        self.threads = threads
-        with open_tensors(path, "classifier", "np") as (description, file):
-            try:
-                engine = _engine_for(path, description, precision)
-                self._read(description, file.get_tensor, Engine(engine.build, own_threads(self._threads_each(1))))
-            except InputError:
-                raise
-            except (LookupError, TypeError, ValueError) as error:
-                raise InputError(f"{path} is damaged ({error!r}): fit it again.") from error
+        self.path, self.threads = path, threads
+        with open_tensors(path, "classifier", "np") as (description, file), self._blaming_the_file():
+            engine = _engine_for(path, description, precision)
+            self._read(description, file.get_tensor, Engine(engine.build, own_threads(self._threads_each(1))))
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        """The kernels check every shape, so tensors that do not fit each other show at the first image."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{self.path} is damaged ({error!r}): fit it again.") from error
 
     def _read(self, description: dict[str, Any], tensor: Any, engine: Engine) -> None:
         self.classes = np.array(description["support"]["classes"])
@@ -66,12 +72,12 @@ class NativeModel:
         return min(MOST_THREADS_AN_IMAGE, self.threads // images)
 
     def _label(self, pixels: np.ndarray, threads: int) -> BatchOutcome:
-        vectors, found = self.network.run(
-            self.preprocessing.normalised(pixels[None]), self.stages, own_threads(threads)
-        )
-        stages = [found.get(place) for place in range(len(self.network.blocks))]
-        features = [feature.read(stages) if feature.reach else vectors for feature in FEATURES]
-        return self.verdict(mix_ridge.score(self.fitted, features), vectors)
+        with self._blaming_the_file():
+            images = self.preprocessing.normalised(pixels[None])
+            vectors, found = self.network.run(images, self.stages, own_threads(threads))
+            stages = [found.get(place) for place in range(len(self.network.blocks))]
+            features = [feature.read(stages) if feature.reach else vectors for feature in FEATURES]
+            return self.verdict(mix_ridge.score(self.fitted, features), vectors)
 
 
 def _stored_name(name: str) -> str:

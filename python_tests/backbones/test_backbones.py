@@ -45,7 +45,7 @@ def test_published_sizes(name):
 def test_frozen_copy_gives_the_same_features(name):
     network, images = create(name), torch.randn(3, 3, 32, 32)
     before = copy.deepcopy(network.state_dict())
-    frozen = backbones.freeze(network)
+    frozen = backbones.freeze(network, "float32")
     assert network.training
     assert_close(network.state_dict(), before, rtol=0, atol=0)
     wanted = [VECTOR, MAP, Feature("map", -2, mirrored=True)]

@@ -8,9 +8,11 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 
 from fsl_fast import heads
 from fsl_fast.classifier import calibration, fitting, held_out
+from fsl_fast.classifier.decision import Decision
 from fsl_fast.classifier.estimate import estimate, interval
 from fsl_fast.classifier.file import Examples, kept_features
 from fsl_fast.classifier.near_copies import spectrum
+from fsl_fast.features.embedding import Extractor
 from fsl_fast.model import Model
 from python_tests.heads.cases import make_bank, make_head
 
@@ -29,7 +31,7 @@ def arrange(features, labels):
 
 
 def fit(head, features, labels):
-    return fitting.fit_head(Model(None, None, head), arrange(features, labels), {"seed": 0})
+    return fitting.fit_head(Extractor(Model(None, None, head)), arrange(features, labels), {"seed": 0})
 
 
 def draws(head, counts, separation, count):
@@ -39,7 +41,7 @@ def draws(head, counts, separation, count):
         centres = separation * torch.linalg.qr(torch.randn(WIDTH, len(counts))).Q.T
         classifier = fit(head, *clouds(head, counts, centres))
         queries, truth = clouds(head, [100] * len(counts), centres)
-        yield classifier, *fitting.Decision(classifier)(queries), truth
+        yield classifier, *Decision(classifier)(queries), truth
 
 
 @pytest.mark.parametrize(("right", "trials"), [(0, 10), (7, 10), (25, 25), (61, 94)])
@@ -148,14 +150,14 @@ def test_a_large_class_does_not_make_the_small_ones_unfamiliar():
         centres, spreads = 3 + torch.randn(3, WIDTH), torch.tensor([0.7, 1, 1])[:, None]
         labels, truth = (torch.arange(3).repeat_interleave(torch.tensor(n)) for n in ([150, 3, 3], [100] * 3))
         support, queries = (centres[y] + spreads[y] * torch.randn(len(y), WIDTH) for y in (labels, truth))
-        alarms.append((fitting.Decision(fit(head, [support], labels))([queries])[1] > 1).view(3, 100).float().mean(1))
+        alarms.append((Decision(fit(head, [support], labels))([queries])[1] > 1).view(3, 100).float().mean(1))
     assert torch.stack(alarms).mean(0).max() < 2 * calibration.FALSE_ALARMS
 
 
 def test_a_class_of_one_image_does_not_vouch_for_strangers():
     torch.manual_seed(0)
     head, centres = heads.create("prototype"), 2 + 2 * torch.randn(24, WIDTH)
-    decide = fitting.Decision(fit(head, *clouds(head, [20, 20, 20, 1], centres)))
+    decide = Decision(fit(head, *clouds(head, [20, 20, 20, 1], centres)))
     queries, truth = clouds(head, [50] * 24, centres)
     flagged = (decide(queries)[1] > 1).float()
     assert flagged[truth == 3].mean() < 0.1

@@ -187,7 +187,7 @@ def test_the_command_holds_no_rows_in_memory(fitted, folder, tmp_path, monkeypat
     wide = runtime.Classifier(fitted.with_suffix(".onnx"))
     wide.classes_ = np.arange(classes)
     wide.predict_batches = lambda images: ((np.full((1, classes), 1 / classes), np.ones(1)) for _ in images)
-    monkeypatch.setattr(runtime, "Classifier", lambda path: wide)
+    monkeypatch.setattr(runtime, "Classifier", lambda path, precision: wide)
     options = dict.fromkeys(["transductive", "balanced", "bit_depth", "overwrite", "device"])
     tracemalloc.start()
     print_predictions(file=fitted.with_suffix(".onnx"), paths=tmp_path, out=tmp_path / "labels.csv", **options)

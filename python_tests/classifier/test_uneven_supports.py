@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from fsl_fast.classifier import fitting
+from fsl_fast.classifier.decision import Decision
 from fsl_fast.classifier.options import DEFAULT_MODEL
 from fsl_fast.data import open_images
+from fsl_fast.features.embedding import Extractor
 from fsl_fast.store.models import load_model
 
 
@@ -18,7 +20,11 @@ def embedded(name, size, folder, counts):
     model, images = load_model(name, size), open_images(folder, classes=classes)
     model = replace(model, head=model.choose_head("mix-ridge"))
     rows = [int(row) for label, count in enumerate(counts) for row in np.flatnonzero(images.labels == label)[:count]]
-    return model, fitting.embed_support(model, images, rows, cached=False), torch.arange(len(rows)).split(counts)
+    return (
+        model,
+        fitting.embed_support(Extractor(model), images, rows, cached=False),
+        torch.arange(len(rows)).split(counts),
+    )
 
 
 def outcomes(model, embeddings, support, queries):
@@ -26,7 +32,7 @@ def outcomes(model, embeddings, support, queries):
     (features, spectra), rows = embeddings, torch.cat(support)
     names, ids = [label for label, members in enumerate(support) for _ in members], [*map(str, rows.tolist())]
     arranged = fitting.arrange(names, ids, ids, [x[rows] for x in features], spectra[rows])
-    decide, found = fitting.Decision(fitting.fit_head(model, arranged, {"seed": 0})), []
+    decide, found = Decision(fitting.fit_head(Extractor(model), arranged, {"seed": 0})), []
     for label, members in enumerate(queries):
         probabilities, novelty = decide([x[members] for x in features])
         shares = probabilities.argmax(1) == label, novelty > 1, probabilities.amax(1)

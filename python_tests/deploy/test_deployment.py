@@ -74,5 +74,9 @@ def test_three_commands_and_then_no_torch(default_model, clone, real_data, tmp_p
     lend(environment, "typer", "rich")
     command("predict", "x.onnx", "new", "--out", "onnx.csv")
     assert table(tmp_path / "onnx.csv")[0] == labels
-    np.testing.assert_allclose(table(tmp_path / "onnx.csv")[1], probabilities, atol=1e-4)
+    np.testing.assert_allclose(table(tmp_path / "onnx.csv")[1], probabilities, atol=1e-2 if default_model else 1e-4)
     assert "Error: x.safetensors needs torch" in command("predict", "x.safetensors", "new", check=False)
+
+    lend(environment, "safetensors")
+    printed = command("predict", "x.safetensors", "new", check=False)
+    assert ((tmp_path / "torch.csv").read_text() if default_model else "Error: x.safetensors needs torch") in printed

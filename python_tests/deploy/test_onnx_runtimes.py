@@ -68,7 +68,7 @@ def make_case(folder, stripes, kind, network, fixed_size):
     model = load_model(source)
     if kind == "classifier":
         images = copy_some(stripes / "test", folder / "images")
-        classifier = fsl_fast.fit(images, folder / "fitted", model=source, head="mix-ridge")
+        classifier = fsl_fast.fit(images, folder / "fitted", model=source, head="mix-ridge", precision="float32")
         source = folder / "fitted"
     fsl_fast.export(source, folder / "x.onnx", episode=kind == "episode", fixed_size=fixed_size)
 

@@ -27,11 +27,12 @@ def require(*programs):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-def build_replay(folder, vector_bytes, flags, compiler="c++"):
+def build_replay(folder, vector_bytes, flags, compiler="c++", engine=False):
     ninja_program = Path(ninja.BIN_DIR) / "ninja"
     options = {"CXX_COMPILER": compiler, "CXX_FLAGS": flags, "MAKE_PROGRAM": ninja_program}
     configure = [Path(cmake.CMAKE_BIN_DIR) / "cmake", "-GNinja", "-S", REPLAY, "-B", folder]
-    configure += [f"-DVECTOR_BYTES={vector_bytes}", *(f"-DCMAKE_{name}={value}" for name, value in options.items())]
+    configure += [f"-DVECTOR_BYTES={vector_bytes}", f"-DENGINE={engine}"]
+    configure += [*(f"-DCMAKE_{name}={value}" for name, value in options.items())]
     subprocess.run(configure, check=True)
     subprocess.run([ninja_program, "-C", folder], check=True)
     return folder / "replay"

@@ -48,10 +48,8 @@ def rows_of(recipe, template, changes=None, former=False):
         method, targets = job.run.settings["method"], "subsets" if job.shared.classes else "whole"
         yield {
             **template,
-            **{
-                name: getattr(job.shared, name)
-                for name in ("way", "query", "episodes", "seed", "imbalance", "precision")
-            },
+            **{name: getattr(job.shared, name) for name in ("way", "query", "episodes", "seed", "imbalance")},
+            "precision": job.shared.precision.replace("auto", "float32"),
             "model": job.name or job.run.label,
             "head": job.heads[0] or OWN_HEADS.get(method, method),
             "adapter": job.adapter or ("finetune" if method == "tmhfs" else "none"),

@@ -6,16 +6,18 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <tuple>
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/own_threads.h"
 #include "dlpack.h"
+#include "engine/engine.h"
 
 namespace fsl {
 
 extern const Kernels tested_kernels;
+extern const Engine tested_engine;
 
 namespace {
 
@@ -53,6 +55,9 @@ struct Request {
   void read(Episodes& episodes) {
     read(episodes.support), read(episodes.labels), read(episodes.query), read(episodes.ways);
   }
+  void read(Linear& layer) {
+    read(layer.gamma), read(layer.beta), read(layer.eps), read(layer.weight), read(layer.bias);
+  }
   void read(List<In<2>>& list) {
     std::vector<In<2>>& views = lists.emplace_back(next<Index>());
     for (In<2>& view : views) read(view);
@@ -82,15 +87,10 @@ struct Request {
   }
 };
 
-void fork_threads(void (*work)(void*), void* context, unsigned threads, unsigned) {
-  std::vector<std::jthread> team;
-  for (unsigned i = 0; i < threads; ++i) team.emplace_back(work, context);
-}
-
 template <class... Arguments>
 void serve(void (*kernel)(Pool, Arguments...)) {
   Request request;
-  const Pool pool{int(request.next<Index>()), fork_threads};
+  const Pool pool{int(request.next<Index>()), fork_own_threads};
   const std::tuple<Pool, Arguments...> arguments{pool, request.next<Arguments>()...};  // braces read in order
   request.attempt([&] { std::apply(kernel, arguments); });
   write_bytes({request.refusal.begin(), request.refusal.end()});
@@ -104,7 +104,7 @@ void serve(void (*kernel)(Pool, Arguments...)) {
 int main() {
   for (;;) {
     const auto name = fsl::Request().next<fsl::Bytes>();
-    fsl::tested_kernels.for_each([&](const char* known, auto* kernel) {
+    fsl::TESTED.for_each([&](const char* known, auto* kernel) {
       if (std::string(name.begin(), name.end()) == known) fsl::serve(kernel);
     });
   }
