@@ -42,7 +42,7 @@ NETWORKS = [  # a title, the model, the side, the batch, and the head
     ("At 448 px, 1 image", DEFAULT_MODEL, 448, 1, None),
     ("ViT-B/14, 2 images", BASE, 224, 2, None),
 ]
-ROUNDS, TURNS = 9, 3
+ROUNDS, TURNS = 15, 3
 # What a user would write. It runs the bare network, and so does less than `predict`.
 PLAIN_SCRIPT = """
 import os, sys, numpy as np, onnxruntime
@@ -125,10 +125,7 @@ def jobs(photos: Path, before: Path | None, scratch: Path) -> Iterator[str]:
         figures = f"{seconds:.2f} | {their_seconds:.2f} | {ratio:.2f} | {megabytes:,.0f} | {their_megabytes:,.0f}"
         return f"| {title} | {peer} | {figures} |"
 
-    paths, new, support = sorted(photos.glob("*/*")), scratch / "new", scratch / "support"
-    new.mkdir()
-    for number, path in enumerate(paths[:: len(paths) // 300][:300]):
-        shutil.copy(path, new / f"{number}{path.suffix}")
+    paths, support = sorted(photos.glob("*/*")), scratch / "support"
     for label in sorted({path.parent for path in paths})[:5]:
         (support / label.name).mkdir(parents=True)
         for path in sorted(label.iterdir())[:5]:
@@ -137,7 +134,7 @@ def jobs(photos: Path, before: Path | None, scratch: Path) -> Iterator[str]:
     process(scratch, *OURS, "fit", support, "--out", fitted)
     network = export(backbones.create(DEFAULT_MODEL).eval(), torch.zeros(2, 3, 224, 224), scratch / "bare.onnx", True)
     folders = {
-        "300 photos": new,
+        "300 JPEGs of 1024 x 768": enlarged(paths[:300], scratch / "new", (1024, 768), ".jpg"),
         "30 JPEGs of 12 megapixels": enlarged(paths[:30], scratch / "12", (4000, 3000), ".jpg"),
         "8 JPEGs of 48 megapixels": enlarged(paths[:8], scratch / "48", (8000, 6000), ".jpg"),
         "8 PNGs of 48 megapixels": enlarged(paths[:8], scratch / "png", (8000, 6000), ".png"),
