@@ -27,7 +27,8 @@ class Model:
     head: heads.Head
     adapter: adapt.Adapter | None = None
     training: dict[str, Any] | None = None  # how it was made
-    precision: str = "float32"  # at which images are embedded, as asked or as `Extractor.precision` resolved it
+    precision: str = "float32"  # that is asked of its embedding
+    arithmetic: str | None = None  # what that is to mean, where it is settled: see `Extractor.arithmetic`
 
     def parts(self) -> dict[str, Part]:
         return {"backbone": self.backbone, "head": self.head, **({"adapter": self.adapter} if self.adapter else {})}

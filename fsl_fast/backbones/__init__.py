@@ -165,6 +165,7 @@ def _unknown(name: str) -> InputError:
     return unknown("backbone", name, [*BACKBONES, f"{TIMM}NAME", "a Hugging Face OWNER/NAME"])
 
 
+@torch.inference_mode(False)  # or a write to the copy's weights would leave no trace
 def freeze(module: Module, precision: str = "auto", *, size: int | None = None) -> Module:
     """A copy for inference: eval mode, channels last, and the papers' BN layers folded into their convolutions.
 

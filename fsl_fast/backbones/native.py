@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from fsl_fast.common.parts import evaluating
 from fsl_fast.ops import dispatch, native
-from fsl_fast.runtime.engine import Engine, choose_engine
+from fsl_fast.runtime.engine import BFLOAT16_TILES, INT16, Engine, choose_engine
 from fsl_fast.runtime.features import MAP, Feature, stages_read
 from fsl_fast.runtime.transformer import Transformer, TransformerSpec
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from fsl_fast.backbones.base import Backbone
 
 # Of the vector and of the last map, on the trial image. Real images may do worse, so these leave room.
-TRIAL_TOLERANCES = {"int16": (2e-3, 5e-3), "bfloat16": (0.1, 0.2)}
+TRIAL_TOLERANCES = {INT16: (2e-3, 5e-3), BFLOAT16_TILES: (0.1, 0.2)}
 
 
 class Description(NamedTuple):
@@ -38,6 +39,11 @@ class NativePass:
         arrays = {name: tensor.numpy() for name, tensor in description.tensors.items()}
         self.network = Transformer(description.spec, arrays.__getitem__, Engine(engine.build, native.engine_threads()))
         self.layers = list(backbone.modules())[1:]  # hooks on the whole still run
+        self.holders = [backbone._modules] + [
+            holder for one in self.layers for holder in (vars(one), one._modules, one._parameters, one._buffers)
+        ]
+        self.held = [value for holder in self.holders for value in holder.values()]  # so that no id is used again
+        self.tensors = [value for value in self.held if isinstance(value, Tensor)]
         self.as_packed = self._state()
 
     @classmethod
@@ -52,7 +58,7 @@ class NativePass:
                 return None
             found = cls(backbone, description, engine)
             image = _trial_image(description.spec["size"])
-            return found if found.takes(image) and found.agrees(backbone, image) else None
+            return found if found.agrees(backbone, image) and found.takes(image) else None
 
     def agrees(self, backbone: Backbone, image: Tensor) -> bool:
         ours, theirs = (
@@ -84,11 +90,10 @@ class NativePass:
         return torch.from_numpy(vectors), [torch.from_numpy(stages[i]) if i in stages else None for i in places]
 
     def _state(self) -> list[object]:
-        """It changes when a layer or a weight is replaced, written to, moved, or made ready for training."""
-        weights = [one for layer in self.layers for one in layer._parameters.values() if one is not None]
+        """It changes when a layer, a weight or a setting is replaced, or a weight is written to, moved or unfrozen."""
         return [
-            [(layer.training, *layer._modules.values()) for layer in self.layers],
-            [(one.data_ptr(), one.requires_grad, one.is_inference() or one._version) for one in weights],
+            [*map(id, chain.from_iterable(holder.values() for holder in self.holders))],
+            [(one.data_ptr(), one.requires_grad, one.is_inference() or one._version) for one in self.tensors],
         ]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -89,11 +89,12 @@ def fit_classifier(given: ClassifierOptions, X: Images, y: Labels | None) -> Cla
         raise InputError(f"'{options.adapter}' needs the queries, which a fit does not have: use `adapter='finetune'`.")
     if not adapter and views != scoring.PLAIN:
         raise InputError("`views` are the images that an adapter learns from: add `adapter='finetune'`.")
-    scoring.check(model, head, adapter, len(images.classes))
     model, settings = replace(model, head=head, adapter=None, precision=options.precision), _settings(options)
     if adapter:
+        scoring.check(model, head, adapter, len(images.classes))
         return fitting.fit_adapted(model, adapter, views, images, names, settings)
     extractor = Extractor(model)
+    scoring.check(replace(model, backbone=extractor.quickest), head, None, len(images.classes))
     features, spectra = fitting.embed_support(extractor, images, range(len(images)), cached=True)
     return fitting.fit_head(
         extractor, fitting.arrange(names, images.paths, images.digests, features, spectra), settings

@@ -25,7 +25,8 @@ from fsl_fast.reports.predictions import summary
 from fsl_fast.runtime.classifier import is_tensor_file
 from fsl_fast.runtime.predictor import NeedsTorch, Predictions, Predictor, raise_for_unreadable
 
-GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL
+NVIDIA_DRIVERS = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so")
+AMD_DRIVER = "/dev/kfd"
 
 
 @takes(PredictOptions)
@@ -116,7 +117,8 @@ def _load(path: Path, options: PredictOptions) -> Predictor:
     has_torch = find_spec("torch") is not None
     if not has_torch and find_spec("safetensors") is None:
         raise NeedsTorch(path, "the engine needs safetensors, which is not installed")
-    if alone_on_cpu and not (has_torch and options.device is None and _may_have_gpu()):
+    wants_torch = has_torch and (_wants_references() or (options.device is None and _may_have_gpu()))
+    if alone_on_cpu and not wants_torch:
         try:
             return runtime.Classifier(path, precision=options.precision)
         except NeedsTorch:
@@ -139,4 +141,20 @@ def _may_have_gpu() -> bool:
     """Without importing torch to ask."""
     if torch := sys.modules.get("torch"):
         return torch.cuda.is_available()
-    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(Path(driver).exists() for driver in GPU_DRIVERS)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return False
+    if Path(AMD_DRIVER).exists():  # as it does for many a laptop's graphics
+        from importlib.metadata import version
+
+        if "rocm" in version("torch"):
+            return True
+    return any(Path(driver).exists() for driver in NVIDIA_DRIVERS)
+
+
+def _wants_references() -> bool:
+    """The ops refuse a name that they do not know."""
+    dispatch = sys.modules.get("fsl_fast.ops.dispatch")
+    return (dispatch.current_backend() if dispatch else os.environ.get("FSL_FAST_BACKEND") or "auto") not in (
+        "auto",
+        "native",
+    )

@@ -13,7 +13,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeVar
@@ -70,12 +70,18 @@ def meanwhile(work: Callable[[], R]) -> Iterator[Callable[[], R]]:
         with ThreadPoolExecutor(1) as fresh:  # this thread's OpenMP team was left behind in the parent
             return fresh.submit(work).result()
 
-    outcome = None
+    outcome: Future[R] | None = None
+
+    def stop(process: int) -> None:
+        if outcome and not outcome.done():  # Python would wait for it before it exits
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGTERM)
+
     with ExitStack() as stack:
         if _may_fork() and _workers() > 1:
-            with suppress(*CANNOT_FORK):
-                pool = _forked_pool(1, on_the_other_cores)
-                stack.callback(pool.shutdown, wait=False)
+            with suppress(*CANNOT_FORK, BrokenProcessPool):
+                pool = stack.enter_context(_forked_pool(1, on_the_other_cores))
+                stack.callback(stop, pool.submit(os.getpid).result())
                 outcome = pool.submit(_work_in_process, 0)
 
         def result() -> R:

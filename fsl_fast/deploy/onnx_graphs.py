@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from fsl_fast import __version__
-from fsl_fast.backbones import VECTOR, Feature
+from fsl_fast.backbones import VECTOR, Backbone, Feature
 from fsl_fast.backbones.native import Description
 from fsl_fast.classifier.decision import Decision
 from fsl_fast.classifier.file import Classifier, kept_features
@@ -81,7 +81,9 @@ class Embedder:
         """pixels -> features: the part that may be quantised."""
         backbone, size = self.model.backbone, self.model.preprocessing.size
         one_pass = all(one == VECTOR or (one.reach and one.is_built_in and not one.mirrored) for one in self.needs)
-        description = backbone.describe_for_engine(size) if one_pass and backbone.may_suit_engine else None
+        # A user's module may have hooks or settings that only a trace would show.
+        as_named = not any(isinstance(one, Backbone) and one.has_unstated_settings for one in backbone.modules())
+        description = backbone.describe_for_engine(size) if one_pass and as_named and backbone.may_suit_engine else None
         if description and onnx_transformer.can_write(description.spec):
             return self._written(description)
         blank = {"pixels": torch.zeros(2, 3, size, size, dtype=torch.uint8)}

@@ -17,10 +17,9 @@ from fsl_fast.common.options import distinct
 from fsl_fast.data import ImageSet
 from fsl_fast.evaluation import scoring
 from fsl_fast.evaluation.options import Scoring
-from fsl_fast.features.embedding import Extractor
+from fsl_fast.features.embedding import Extractor, in_pytorch
 from fsl_fast.heads import Head
 from fsl_fast.model import Model
-from fsl_fast.runtime.engine import INT16
 from fsl_fast.store import results
 from fsl_fast.store.results import Heading, Row
 
@@ -55,8 +54,8 @@ class Target:
 
 def systems_of(name: str, model: Model, options: Scoring) -> list[System]:
     """What a head or an adapter cannot do is refused here."""
-    extractor, systems = Extractor(replace(model, precision=options.precision)), []
-    model = replace(model, precision=extractor.precision)
+    model, systems = replace(model, precision=options.precision), []
+    model = replace(model, arithmetic=Extractor(model).arithmetic)
     heads = {spec or model.head.name: model.choose_head(spec) for spec in distinct(options.head or None)}
     for adapter_spec, views_spec in product(distinct(options.adapter or None), distinct(options.views or None)):
         adapter, views_spec = model.choose_adapter(adapter_spec), views_spec or NONE
@@ -76,28 +75,41 @@ def is_finished(planned: Sequence[Heading], stored: Sequence[Row]) -> bool:
 def as_begun(
     system: System, target: Target, options: Scoring, weights: str, stored: Sequence[Row], folder: Path | None
 ) -> tuple[System, list[Heading]]:
-    """The system and its headings. Where `auto` meant another precision when the work in `folder` was begun, it stays.
+    """The system and its headings, in the arithmetic in which the work in `folder` was begun.
 
-    Before there was `auto`, the default was float32. On a GPU, it is float32 too.
+    That was PyTorch's before there was an engine, as it still is on a GPU.
     """
-    planned, used = list(headings(system, target, options, weights)), system.model.precision
-    of_model = [row for row in stored if row["backbone"]["digest"] == weights]
-    if options.precision != "auto" or folder is None or INT16 not in (used, *(row["precision"] for row in of_model)):
-        return system, planned
-    other = replace(system, model=replace(system.model, precision="float32" if used == INT16 else INT16))
-    its_planned = list(headings(other, target, options, weights))
-    if used != INT16:  # the engine does not run here, so its rows can be kept, but not continued
-        return (other, its_planned) if is_finished(its_planned, stored) else (system, planned)
+
+    def in_arithmetic(arithmetic: str | None) -> tuple[System, list[Heading]]:
+        changed = replace(system, model=replace(system.model, arithmetic=arithmetic))
+        return changed, list(headings(changed, target, options, weights))
+
+    own, plain = in_arithmetic(system.model.arithmetic), in_pytorch(options.precision)
+    if folder is None or options.precision == "float32":
+        return own
+    # Rows that do not say what was asked are from when the default was float32.
+    earlier = {
+        row.get("arithmetic", row["precision"])
+        for row in stored
+        if row["backbone"]["digest"] == weights
+        and row.get("asked_precision", row["precision"].replace("float32", "auto")) == options.precision
+    }
     listed = {row["key"] for row in stored}
-    if any(one["key"] in listed or results.journal_path(folder, one).exists() for one in planned):
-        return system, planned
-    by_default = any(row["precision"] == "float32" and row.get("asked_precision", "auto") == "auto" for row in of_model)
-    stopped = any(one["key"] not in listed and results.journal_path(folder, one).exists() for one in its_planned)
-    if not (by_default or stopped):
-        return system, planned
-    for one in its_planned:
-        one["rerun"]["precision"] = "float32"
-    return other, its_planned
+    if any(one["key"] in listed or results.journal_path(folder, one).exists() for one in own[1]):
+        return own
+    # Products that this machine does not make: their rows can be kept, but not continued.
+    for kept in map(in_arithmetic, sorted(earlier - {plain, system.model.arithmetic})):
+        if is_finished(kept[1], stored):
+            return kept
+    if system.model.arithmetic == plain:
+        return own
+    continued = in_arithmetic(plain)
+    stopped = any(one["key"] not in listed and results.journal_path(folder, one).exists() for one in continued[1])
+    if plain not in earlier and not stopped:
+        return own
+    for one in continued[1]:
+        one["rerun"]["precision"] = plain
+    return continued
 
 
 def headings(system: System, target: Target, options: Scoring, weights: str) -> Iterator[Heading]:
@@ -110,6 +122,8 @@ def headings(system: System, target: Target, options: Scoring, weights: str) -> 
         for name, value in options.values(Scoring).items()
         if name not in RESOLVED_OPTIONS and value != getattr(Scoring, name)
     }
+    arithmetic = model.arithmetic or in_pytorch(options.precision)
+    precision = arithmetic if options.precision == "auto" else options.precision
     adapter_digest = adapter and adapter.digest()
     head_digests = {label: head.digest() for label, head in system.heads.items()}
     one_cell = replace(options, image_size=preprocessing["size"], classes=options.classes and list(images.classes))
@@ -118,8 +132,9 @@ def headings(system: System, target: Target, options: Scoring, weights: str) -> 
         del rerun["decode_size"]
     for (label, head), shot in product(system.heads.items(), distinct(options.shot)):
         parts = [weights, head_digests[label], adapter_digest]
-        decisive = [parts, preprocessing, model.precision, system.views, images.fingerprint, protocol, shot]
+        decisive = [parts, preprocessing, precision, system.views, images.fingerprint, protocol, shot]
         decisive += [others] if others else []
+        decisive += [arithmetic] if arithmetic != precision else []
         asked = {"head": label, "adapter": system.adapter_label, "views": system.views_label, "shot": shot}
         heading = Heading(
             key=hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:32],
@@ -128,8 +143,9 @@ def headings(system: System, target: Target, options: Scoring, weights: str) -> 
             head=label,
             adapter=system.adapter_label,
             views=system.views_label,
-            precision=model.precision,
+            precision=precision,
             asked_precision=options.precision,
+            arithmetic=arithmetic,
             way=options.way,
             shot=shot,
             query=options.query,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsl_fast import backbones
+from fsl_fast import backbones, ops
 from fsl_fast.backbones import VECTOR, Backbone, Feature
 from fsl_fast.backbones.native import Description, NativePass
 from fsl_fast.common.memory import in_halves
@@ -26,6 +26,7 @@ from fsl_fast.runtime.engine import INT16
 
 Needs = tuple[Feature, ...]
 
+IN_PYTORCH = ("float32", "bfloat16")  # of the kinds of arithmetic
 CPU_BATCH_PIXELS = 16 * 84**2  # few enough for the maps to stay in the cache
 ENGINE_BATCH_PIXELS = 8 * 224**2  # it takes as many at a time as it has threads for
 GPU_BATCH_PIXELS = 128 * 224**2  # enough to hide the launches behind the work, on the fastest GPUs
@@ -39,6 +40,11 @@ def batch_size(size: int, device: torch.device) -> int:
     else:
         pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS // 4
     return max(1, pixels // size**2)
+
+
+def in_pytorch(precision: str) -> str:
+    """Its arithmetic where the engine does not run."""
+    return "bfloat16" if precision == "bfloat16" else "float32"
 
 
 def joined(wanted: Iterable[Needs]) -> Needs:
@@ -56,30 +62,51 @@ class Extractor:
     def device(self) -> torch.device:
         return self.model.backbone.device
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy freezes the network for itself, since a frozen network's copy is not on the engine."""
+        return {"model": self.model, "team": self.team}
+
     @cached_property
     def batch(self) -> int:
         size = self.model.preprocessing.size
-        return max(1, ENGINE_BATCH_PIXELS // size**2) if self.precision == INT16 else batch_size(size, self.device)
+        return max(1, ENGINE_BATCH_PIXELS // size**2) if self.on_engine else batch_size(size, self.device)
 
     @cached_property
     def frozen(self) -> Backbone:
-        asked = "auto" if self.model.precision == INT16 else self.model.precision
-        return backbones.freeze(self.model.backbone, asked, size=self.model.preprocessing.size)
+        model = self.model
+        if model.arithmetic not in IN_PYTORCH:
+            return backbones.freeze(model.backbone, model.precision, size=model.preprocessing.size)
+        frozen = backbones.freeze(model.backbone, "float32")
+        frozen.autocasts = model.arithmetic == "bfloat16"
+        return frozen
 
     @cached_property
-    def precision(self) -> str:
-        """The model's, with `auto` resolved to int16 or float32."""
-        if self.model.precision != "auto":
-            return self.model.precision
+    def arithmetic(self) -> str:
+        """What the precision means here: PyTorch's float32 or bfloat16, or one of the engine's kinds of product."""
+        if self.model.arithmetic:
+            return self.model.arithmetic
         may_be_native = self.device.type == "cpu" and self.model.backbone.may_suit_engine
-        return INT16 if may_be_native and self.frozen.native_pass else "float32"
+        if may_be_native and self.model.precision != "float32" and (native := self.frozen.native_pass):
+            return native.arithmetic
+        return in_pytorch(self.model.precision)
+
+    @property
+    def on_engine(self) -> bool:
+        return self.arithmetic not in IN_PYTORCH
+
+    @property
+    def quickest(self) -> Backbone:
+        """To ask for shapes: the engine's copy where there is one, and otherwise no copy at all."""
+        return self.frozen if self.on_engine else self.model.backbone
 
     def engine_description(self) -> Description | None:
         """For a file that is to run on the engine, even if this job does not."""
         backbone, size = self.model.backbone, self.model.preprocessing.size
         if not backbone.may_suit_engine:
             return None
-        native = self.frozen.native_pass or NativePass.of(backbones.freeze(backbone, "float32").cpu(), "auto", size)
+        native = self.frozen.native_pass if self.arithmetic == INT16 else None
+        with ops.backend("auto"):
+            native = native or NativePass.of(backbones.freeze(backbone, "float32").cpu(), "auto", size)
         return native.description if native else None
 
     @torch.no_grad()
@@ -115,11 +142,11 @@ class Extractor:
         """A bank for each of `wanted` that holds the images at `indices`. Only what the cache lacks is embedded."""
         model, identity = self.model, None
         if cached and images.has_pixels:
-            identity = f"{model.backbone.digest()} {model.preprocessing} {self.device.type} {self._arithmetic()}"
+            identity = f"{model.backbone.digest()} {model.preprocessing} {self.device.type} {self.arithmetic}"
         with ExitStack() as stack:
             banks, missing = {}, {}
             for needs in dict.fromkeys(wanted):
-                shapes = model.backbone.shapes(needs, model.preprocessing.size)
+                shapes = self.quickest.shapes(needs, model.preprocessing.size)
                 bank = banks[needs] = stack.enter_context(open_bank(identity and f"{identity} {needs}", shapes))
                 missing[needs] = set().union(*self.team.gather(bank.missing([images.digests[i] for i in indices])))
             lacking = [needs for needs in banks if missing[needs]]
@@ -130,12 +157,6 @@ class Extractor:
                             banks[needs].add([images.digests[i] for i in some], [features[one] for one in needs])
                         advance(len(some))
             yield banks
-
-    def _arithmetic(self) -> str:
-        """bfloat16 is another sum on the engine than under autocast."""
-        if self.precision == "bfloat16" and self.model.backbone.may_suit_engine and (native := self.frozen.native_pass):
-            return INT16 if native.arithmetic == INT16 else f"{native.arithmetic} on the engine"
-        return self.precision
 
     def _shared_out(
         self, images: ImageSet, indices: list[int], needs: Needs

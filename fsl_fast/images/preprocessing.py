@@ -9,12 +9,12 @@ from PIL import Image
 
 from fsl_fast.common.errors import InputError, look_up
 from fsl_fast.common.extension import choose_instruction_set, extension
+from fsl_fast.images.reading import STRIP_PIXELS
 
 MAX_SIDE = 4096  # of a network's input, in pixels
 INTERPOLATIONS = {method.name.lower(): method for method in Image.Resampling}
 MAX_ASPECT = 16
 LONGEST_KERNEL_SIDE = 2**14
-STRIP_PIXELS = 2**20
 
 
 def resized(image: Image.Image, width: int, height: int, method: int = Image.Resampling.BILINEAR) -> np.ndarray:

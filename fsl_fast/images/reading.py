@@ -20,6 +20,8 @@ MAX_PIXELS = 250_000_000  # of a file
 # Pillow's own limit would turn away a phone's 200-megapixel photo.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
+STRIP_PIXELS = 2**20  # of a large image, for steps that would otherwise copy it whole
+
 # Named one by one because some of Pillow's other readers start outside programs. HEIF needs a plug-in.
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 DECODER_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, struct.error)
@@ -197,6 +199,10 @@ def _scale_grey(image: Image.Image, bit_depth: int, white_is_zero: bool) -> tupl
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    result, step = Image.new("RGB", image.size), max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, step):  # whole, a photo would be held five times
+        strip = image.crop((0, top, image.width, min(image.height, top + step))).convert("RGBA")
+        result.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip).convert("RGB"), (0, top))
+    return result

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fsl_fast.common.arrays import row_products, softmax
 from fsl_fast.common.extension import engine_builds, extension
 from fsl_fast.common.progress import logger
 
@@ -20,8 +21,9 @@ ACTIVATIONS = {
     "silu": (1.0, 0.0, 0.0, 0.0),
 }
 INT16 = "int16"  # what `auto` is recorded as, where the engine runs
+BFLOAT16_TILES = "bfloat16 tiles"  # another sum than PyTorch's bfloat16
 BFLOAT16_BUILD = "amx_bfloat16"
-FIRST_USE_TOLERANCES = {INT16: 2e-3, "bfloat16": 5e-2}
+FIRST_USE_TOLERANCES = {INT16: 2e-3, BFLOAT16_TILES: 5e-2}
 CACHE_LINE = 64
 NOTHING = np.empty(0, np.float32)
 
@@ -93,7 +95,7 @@ class Engine:
 
     @property
     def arithmetic(self) -> str:
-        return "bfloat16" if self.build == BFLOAT16_BUILD else INT16
+        return BFLOAT16_TILES if self.build == BFLOAT16_BUILD else INT16
 
     def run(self, kernel: str, *arguments: Any) -> np.ndarray:
         call(self.build, kernel, self.threads, *arguments)
@@ -141,15 +143,23 @@ def choose_engine(precision: str) -> Engine | None:
 def _passes_first_use(build: str) -> bool:
     """Some builds have run only under emulation, so each is held to NumPy before it is trusted."""
     engine = Engine(build)
-    waves = np.sin(np.arange(37 * 400, dtype=np.float32) ** 2 % 997).reshape(37, 400)
-    x, weight = waves[:35], np.ascontiguousarray(waves[:, ::-1] / 4)
-    found = engine.linear(x, engine.layer(weight, np.zeros(37, np.float32)))
-    found = engine.attention(found[None, :, :36], found[None, :, :36], found[None, :, 1:], 1)[0]
+    waves = np.sin(np.arange(35 * 432, dtype=np.float32) ** 2 % 997)
+    images, filters = waves.reshape(35, 12, 12, 3), np.resize(waves[::-1], (37, 12, 12, 3)) / 8
+    weight, bias, norm = np.resize(waves[7:], (37, 37)) / 4, waves[:37], Norm(waves[:37] + 2, waves[37:74], 1e-5)
 
-    tokens = np.einsum("ik,jk->ij", x, weight)
-    scores = np.einsum("ik,jk->ij", tokens[:, :36], tokens[:, :36]) / 6
-    weights = np.exp(scores - scores.max(1, keepdims=True))
-    wanted = np.einsum("ik,kj->ij", weights / weights.sum(1, keepdims=True), tokens[:, 1:])
+    found = np.zeros((35, 1, 37), np.float32)
+    packed, colours = engine.pack(filters.reshape(37, -1)), filters.sum((1, 2)).T.copy()
+    found = engine.run("embed_patches", images, 12, packed, colours, found)[:, 0]
+    engine.add_mlp(found, engine.layer(weight, bias, norm), None, "silu", engine.layer(weight, bias))
+    found = engine.linear(found, engine.layer(weight, bias))[None]
+    found = engine.attention(found[..., :36] / 8, found[..., :36], found[..., 1:], 1)[0]
+
+    x = row_products(images.reshape(35, -1), filters.reshape(37, -1))
+    normalised = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + norm.eps) * norm.gamma + norm.beta
+    hidden = row_products(normalised, weight) + bias
+    x = row_products(x + row_products(hidden / (1 + np.exp(-hidden)), weight) + bias, weight) + bias
+    wanted = row_products(softmax(row_products(x[:, :36] / 8, x[:, :36]) / 6), x[:, 1:].T)
+
     error = np.abs(found - wanted).max() / np.abs(wanted).max()
     if not error <= FIRST_USE_TOLERANCES[engine.arithmetic]:
         logger.warning(f"The engine's build '{build}' is off by {error:.1g} on this CPU, and will not be used.")

@@ -29,8 +29,9 @@ class Heading(TypedDict):
     head: str
     adapter: str
     views: str
-    precision: str  # that was used
+    precision: str  # with `auto` resolved
     asked_precision: NotRequired[str]
+    arithmetic: NotRequired[str]
     way: int
     shot: int
     query: int

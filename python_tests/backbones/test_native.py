@@ -142,13 +142,16 @@ def scale_a_weight(network):
         lambda network: network.load_state_dict({key: x.flip(0) for key, x in network.state_dict().items()}),
         lambda network: network.network.blocks[1].register_forward_hook(lambda _layer, _inputs, output: 2 * output),
         lambda network: with_layer(network, "blocks.1", nn.Identity()),
-        lambda network: network.double().float(),
+        lambda network: setattr(network, "network", form("registers").network),
+        lambda network: setattr(network.network, "global_pool", "avg"),
     ],
 )
 def test_a_frozen_copy_that_is_changed_is_not_served_its_old_weights(change):
     backbone = form("dinov2").requires_grad_(False)
-    frozen = backbones.freeze(backbone)
-    change(backbone), change(frozen)
+    with torch.inference_mode():
+        frozen = backbones.freeze(backbone)
+        change(frozen)
+    change(backbone)
     assert errors(frozen(IMAGES), backbone(IMAGES)).max() < 2e-3
 
 

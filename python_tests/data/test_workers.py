@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -87,3 +88,15 @@ def test_kept_pixels_are_decoded_once_for_each_preprocessing(stripes, monkeypatc
     keeping = pixels.keeping_pixels(plain, 16)
     assert all(map(torch.equal, [load_pixels(keeping, *one) for one in asked], wanted))
     assert sorted(read) == [1, 1, 2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the work is not forked")
+def test_work_meanwhile_is_done_in_another_process_which_ends_with_the_block(monkeypatch):
+    monkeypatch.setattr(workers, "_workers", lambda: 2)
+    with workers.meanwhile(lambda: (os.getpid(), torch.ones(300, 300).square().sum().item())) as result:
+        process, total = result()
+    assert process != os.getpid() and total == 90_000
+    before = set(multiprocessing.active_children())
+    with pytest.raises(KeyError), workers.meanwhile(lambda: time.sleep(10_000)):
+        raise KeyError
+    assert set(multiprocessing.active_children()) <= before

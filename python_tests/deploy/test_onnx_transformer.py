@@ -6,11 +6,19 @@ import pytest
 import fsl_fast
 from fsl_fast.deploy import onnx_graphs
 from fsl_fast.runtime import Classifier
+from python_tests.backbones.transformer_cases import form
 from python_tests.classifier.classifier_cases import copy_some
 from python_tests.deploy.onnx_cases import long, open_standard
 from python_tests.runtime.test_classifier import checkpoint
 
 WRITTEN = ["registers", "dinov2-giant's gates", "distilled deit", "clip", "mean pool"]
+
+
+@pytest.mark.full
+def test_a_hooked_module_is_traced(tmp_path):
+    network = form("dinov2").network
+    network.blocks[1].register_forward_hook(lambda _layer, _inputs, output: 2 * output)
+    assert max(fsl_fast.export(network, tmp_path / "hooked.onnx").float32.differences) < 1e-4
 
 
 @pytest.mark.parametrize("title", [*WRITTEN, long("siglip"), long("eva02")])

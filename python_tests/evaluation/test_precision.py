@@ -27,7 +27,9 @@ def evaluate(stripes, tmp_path):
 
 def as_released(folder):
     rows = results.read_rows(folder)
-    results.write_rows(folder, [{key: row[key] for key in row.keys() - {"asked_precision"}} for row in rows])
+    results.write_rows(
+        folder, [{key: row[key] for key in row.keys() - {"asked_precision", "arithmetic"}} for row in rows]
+    )
 
 
 def test_auto_is_recorded_as_what_ran_and_its_rows_share_a_table(evaluate, small_run):
@@ -52,6 +54,20 @@ def test_rows_from_before_auto_go_on_in_float32(evaluate, tmp_path):
     longer, other_head = evaluate(episodes=6)[0], evaluate(head="ridge")[0]
     assert (longer["key"], longer["per_episode"][:4]) == (old["key"], old["per_episode"])
     assert other_head["precision"] == longer["precision"] == longer["rerun"]["precision"] == "float32"
+
+
+def test_bfloat16_rows_from_before_the_engine_go_on_under_autocast(evaluate, tmp_path):
+    with ops.backend("reference"):
+        (whole,) = evaluate(precision="bfloat16", episodes=60, out=None)
+        (old,) = evaluate(precision="bfloat16")
+    as_released(tmp_path / "out")
+    (longer,), (fresh,) = (evaluate(precision="bfloat16", episodes=60, out=out) for out in (tmp_path / "out", None))
+    assert (longer["key"], longer["arithmetic"], longer["per_episode"]) == (
+        old["key"],
+        "bfloat16",
+        whole["per_episode"],
+    )
+    assert fresh["key"] != old["key"] and fresh["arithmetic"] != "bfloat16"
 
 
 def test_a_stopped_row_goes_on_in_its_own_precision(evaluate, tmp_path):

@@ -28,7 +28,7 @@ class Draw(random.Random):
         super().__init__(seed)
         self.numbers, self.engine = np.random.default_rng(seed), engine
         # Of a product, as a share of the product of its factors' norms. Rounding is to a few parts in 100,000.
-        self.rounding = 8e-3 if engine.arithmetic == "bfloat16" else 2e-4
+        self.rounding = 2e-4 if engine.arithmetic == "int16" else 8e-3
 
     def normal(self, *shape):
         return self.numbers.standard_normal(shape, np.float32)
@@ -172,6 +172,8 @@ def fuzz(build, rounds, call=engine_module.call, spoilt_for_each=2):
                 assert change.startswith(("size", "layout")), (kernel, change)
         call(build, kernel, threads, *arguments)
 
+    with mock.patch.object(engine_module, "call", call):
+        assert engine_module._passes_first_use.__wrapped__(build)
     with mock.patch.object(engine_module, "call", also_spoilt):
         for case in CASES * rounds:
             case(draw)

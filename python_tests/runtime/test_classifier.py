@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import subprocess
 import sys
 import threading
@@ -77,6 +78,15 @@ def test_numpy_and_torch_give_the_same_answers(title, support, stripes, tmp_path
     assert_alike(found, in_torch.assess(queries), 2e-5)
     assert_alike(found, in_torch.set_params(precision="float32").assess(queries), 1e-2)
     assert not np.array_equal(found.probabilities, in_torch.predict_proba(queries))
+
+
+def test_a_pickled_classifier_stays_on_the_engine_and_the_reference_back_end_leaves_it(fitted, stripes):
+    classifier, queries = FewShotClassifier.load(fitted, device="cpu"), stripes / "test" / "test0"
+    wanted = classifier.assess(queries)
+    assert_alike(pickle.loads(pickle.dumps(classifier)).assess(queries), wanted, 0)
+    with fsl_fast.ops.backend("reference"):
+        found = fsl_fast.predict(fitted, queries, device="cpu")
+    assert_alike(found, classifier.set_params(precision="float32").assess(queries), 0)
 
 
 def test_the_command_imports_no_torch(fitted, stripes):

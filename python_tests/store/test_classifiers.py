@@ -1,7 +1,8 @@
-"""classifier-N.safetensors is of format N. Later versions must open both, so they are never made again.
+"""classifier-N.safetensors is of format N. Later versions must open them, so they are never made again.
 
-Each is mix-ridge on one conv64f with random weights, fitted on gratings 0 to 2 of each class. That of format 2 also has
-gratings 4 to 8 of "level", and a near-copy of grating 0 of "upright".
+The first two are mix-ridge on one conv64f with random weights, fitted on gratings 0 to 2 of each class. That of
+format 2 also has gratings 4 to 8 of "level", and a near-copy of grating 0 of "upright". That of format 3 is of a tiny
+ViT, and has its description; the answers that it is held to are PyTorch's, in float32.
 """
 
 import json
@@ -12,7 +13,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from fsl_fast import FewShotClassifier, InputError
+from fsl_fast import FewShotClassifier, InputError, runtime
 
 STORED = Path(__file__).with_name("classifier-1.safetensors")
 ANGLES = {"level": 1.57, "slanted": 0.8, "upright": 0.0}
@@ -54,10 +55,17 @@ def test_a_file_of_format_2_predicts_as_it_did_and_knows_its_copies():
     assert (len(classifier.classifier_.support.paths), np.sum(classifier.estimate_.confusion)) == (16, 14)
 
 
+@pytest.mark.parametrize("load", [FewShotClassifier.load, pytest.param(runtime.Classifier, marks=pytest.mark.native)])
+def test_a_file_of_format_3_predicts_as_it_did(load):
+    found = load(STORED.with_name("classifier-3.safetensors")).assess([grating(a, 3) for a in (0.4, 1.15)])
+    np.testing.assert_allclose(found.probabilities, [[0.0182, 0.9069, 0.075], [0.4545, 0.5433, 0.0022]], atol=2e-3)
+    np.testing.assert_allclose(found.novelty, [0.0764, 0.1754], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda metadata, description, tensors: metadata.update(format="3"), "upgrade"),
+        (lambda metadata, description, tensors: metadata.update(format="4"), "upgrade"),
         (lambda metadata, description, tensors: description["features"].pop(), "other features"),
         (lambda metadata, description, tensors: description.pop("calibration"), "damaged"),
         (lambda metadata, description, tensors: tensors.pop("support.labels"), "damaged"),
