@@ -1,14 +1,18 @@
 """Every command, snippet and settings file of the README and the docs, run as written but on tiny data and networks."""
 
+import io
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -120,8 +124,13 @@ def run_line(words):
         case ["make", target]:
             subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
         case ["python", script, *rest]:  # a benchmark takes minutes, so only its options are checked
-            usage = subprocess.check_output([sys.executable, script, "--help"], cwd=ROOT, text=True)
-            assert all(word in usage for word in rest if word.startswith("--"))
+            with (
+                mock.patch.object(sys, "argv", [script, "--help"]),
+                redirect_stdout(io.StringIO()) as usage,
+                pytest.raises(SystemExit, match=r"^0$"),
+            ):
+                runpy.run_path(str(ROOT / script), run_name="__main__")
+            assert all(word in usage.getvalue() for word in rest if word.startswith("--"))
         case _:
             assert words[0] in ("pip", "source")  # test_install.py and test_deployment.py install as the manual does
 

@@ -150,9 +150,8 @@ def test_a_frozen_copy_that_is_changed_is_not_served_its_old_weights(change):
     backbone = form("dinov2").requires_grad_(False)
     with torch.inference_mode():
         frozen = backbones.freeze(backbone)
-        change(frozen)
-    change(backbone)
-    assert errors(frozen(IMAGES), backbone(IMAGES)).max() < 2e-3
+        change(frozen), change(backbone)
+        assert errors(frozen(IMAGES), backbone(IMAGES)).max() < 2e-3
 
 
 def test_a_frozen_copy_is_still_a_module():

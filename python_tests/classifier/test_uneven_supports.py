@@ -53,7 +53,7 @@ def test_small_classes_fare_as_well_beside_a_large_one(real_data):
     assert np.abs(flagged).max() < 0.1
 
 
-@pytest.mark.parametrize("name", ["isic", "flower102"])
+@pytest.mark.parametrize("name", ["isic", pytest.param("flower102", marks=pytest.mark.full)])
 def test_one_image_a_class_gives_a_confidence_near_the_accuracy(name, real_data):
     model, embeddings, members = embedded(DEFAULT_MODEL, 224, real_data(name), [6] * 7)
     rolled = [[rows.roll(draw) for rows in members] for draw in range(6)]

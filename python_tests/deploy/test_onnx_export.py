@@ -59,7 +59,7 @@ def test_a_run_exports_as_an_embedder(small_run, stripes, tmp_path):
         fsl_fast.predict(tmp_path / "x.onnx", stripes / "test")
 
 
-@pytest.mark.parametrize("spec", ["prototype", "dn4", "mct:passes=2", *map(long, ["mct", "can", "simpleshot"])])
+@pytest.mark.parametrize("spec", ["dn4", "mct:passes=2", *map(long, ["prototype", "mct", "can", "simpleshot"])])
 def test_an_episode_graph_takes_any_ways_shots_and_queries(spec, stripes, tmp_path):
     model = with_head(tmp_path / "model", spec.partition(":")[0])
     fsl_fast.export(model, tmp_path / "x.onnx", head=spec)

@@ -164,6 +164,7 @@ def test_a_users_results_file_is_left_alone(evaluate, tmp_path):
     assert (tmp_path / "results.json").read_text() == "[1, 2]"
 
 
+@pytest.mark.full  # heads/test_easyfsl.py holds the heads to it in every run
 def test_a_pretrained_resnet_agrees_with_easyfsl_on_eurosat(real_data):
     with fsl_fast.ops.backend("native"):
         heads = ["prototype", "prototype:metric=euclidean"]

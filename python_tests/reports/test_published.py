@@ -73,13 +73,18 @@ def test_a_shipped_recipe_shows_its_tables_figures(recipe, reported):
     assert shown == pytest.approx(MEANS[recipe], abs=0.011)
 
 
-@pytest.fixture
-def row(reported):
+@pytest.fixture(scope="module")
+def published_row(reported):
     """RFS with the projector, on EuroSAT."""
     rows = rows_of("table-a1", reported[0][0], {"eval.data": "eurosat"})
-    found = copy.deepcopy(next(row for row in rows if row["model"] == "rfs projector=full"))
+    found = next(row for row in rows if row["model"] == "rfs projector=full")
     assert published(found).accuracy == 83.14
     return found
+
+
+@pytest.fixture
+def row(published_row):
+    return copy.deepcopy(published_row)
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,7 @@ fsl_fast.study(*sys.argv[1:], device="cpu")
 """
 
 
+@pytest.mark.full  # guarantees/test_faults.py kills a study in every run
 def test_killed_and_started_again_it_gives_the_same_table(run, root, tmp_path, steps):
     recipe = PAIR + 'eval.views = "S,H"\n'  # views are scored, and so recorded, an episode at a time
     whole = run(recipe, "whole")
@@ -297,7 +298,9 @@ def test_the_recipes_and_the_reports_files_are_packaged(tmp_path):
         assert (tmp_path / "fsl_fast" / name).is_file()
 
 
-@pytest.mark.parametrize("recipe", shipped())
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=[pytest.mark.full] if name == "backbones" else []) for name in shipped()]
+)
 def test_a_shipped_recipe_passes_a_dry_run_without_its_data(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(cost.Prices, "per_image", lambda *_: (0.1, 0.03))
     done = fsl_fast.study(recipe, tmp_path, tmp_path / "out", dry_run=True, device="cpu")
