@@ -21,7 +21,7 @@ class Head {
         stride_(round_up(tokens, kPanel) + kCacheLineFloats),
         room_({ceil_div(tokens, kPanel) * width_.panel_words(), ceil_div(width, kPanel) * tokens_.panel_words(),
                Rounded::size(Depth(max(tokens, width)), kMostRows), kMostRows * stride_, kStripRows * kPanel,
-               kRowsAtOnce * width}) {}
+               kRowsAtOnce * width, round_up(width, kPanel)}) {}
 
   void pack_keys(const float* keys, Index stride) const {
     for (Index first = 0; first < tokens_.size; first += kPanel) {
@@ -31,7 +31,8 @@ class Head {
     }
   }
 
-  // Here the tokens are the depth, so each channel gets a scale.
+  // Here the tokens are the depth, so each channel gets a scale. Its mean is kept apart: the rounded weights do not
+  // quite sum to 1, and on a flat image the mean is nearly all that the values hold.
   void pack_values(const float* values, Index stride) const {
     float* const channels = room_.floats(kScores);
     for (Index first = 0; first < width_.size; first += kPanel) {
@@ -47,7 +48,14 @@ class Head {
           for (int i = 0; i < kWidth; ++i) store(channels + (j + i) * stride_ + token, square[i]);
         }
       });
-      columns.fill([&](Index j, Index) { return channels + j * stride_; });
+      columns.fill([&](Index j, Index) {
+        float* const x = channels + j * stride_;  // with zeros up to a whole vector
+        const Index padded = round_up(tokens_.size, kWidth);
+        const float mean = sum_across<float>(padded, [&](Index i, auto) { return load(x + i); }) / tokens_.size;
+        for (Index i = 0; i < padded; i += kWidth) store(x + i, load(x + i) - mean);
+        room_.floats(kMeans)[first + j] = mean;
+        return x;
+      });
       transpose_into(value_panel(first / kPanel), columns);
     }
   }
@@ -71,13 +79,14 @@ class Head {
     for (Index panel = 0; panel * kPanel < width_.size; ++panel) {
       multiply(weights, value_panel(panel), sums, kPanel);
       across_panel(count, panel, width_.size, [&](Index r, Index j, auto lanes) FSL_INLINE_LAMBDA {
-        store(y + r * stride + panel * kPanel + j, load(sums + r * kPanel + j), lanes);
+        const Index channel = panel * kPanel + j;
+        store(y + r * stride + channel, load(sums + r * kPanel + j) + load(room_.floats(kMeans) + channel), lanes);
       });
     }
   }
 
  private:
-  enum Part { kKeys, kValues, kRounded, kScores, kSums, kRotated, kParts };
+  enum Part { kKeys, kValues, kRounded, kScores, kSums, kRotated, kMeans, kParts };
   static constexpr Index kMostRows = kStripRows > kPanel ? kStripRows : kPanel;
 
   Word* key_panel(Index panel) const { return room_.words(kKeys) + panel * width_.panel_words(); }
