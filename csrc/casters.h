@@ -61,4 +61,14 @@ struct type_caster<fsl::Linear> {
   }
 };
 
+template <>
+struct type_caster<fsl::Layer> {
+  PYBIND11_TYPE_CASTER(fsl::Layer, const_name("layer"));
+
+  bool load(handle source, bool) {
+    std::tie(FSL_LAYER_FIELDS(value)) = source.cast<decltype(std::make_tuple(FSL_LAYER_FIELDS(value)))>();
+    return true;
+  }
+};
+
 }  // namespace pybind11::detail

@@ -3,7 +3,6 @@
 // that from memory takes as long as making it.
 #pragma once
 
-#include "cpu/activation.h"
 #include "cpu/tiles.h"
 
 namespace fsl {
@@ -55,59 +54,6 @@ template <int Tile>
                               FSL_INLINE_LAMBDA { return top * tap(c) + middle * tap(3 + c) + bottom * tap(6 + c); },
                           [&](int j, Floats v) FSL_INLINE_LAMBDA { store(spectra.at(j, input) + i, v); });
     }
-}
-
-template <int Tile>
-[[gnu::noinline]] void write_tiles(Spectra products, const Tiling& tiling, Range tiles, Range outputs, In<1> bias,
-                                   const Ending ending, Index height, Index width, const Out<4> y) {
-  constexpr int kPoints = Tile + 2;
-  for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-    const Tiling::Corner corner = tiling.corner(tile);
-    const Index rows = min<Index>(Tile, height - corner.row), columns = min<Index>(Tile, width - corner.column);
-    across<float>(outputs.size(), [&](Index offset, auto lanes) FSL_INLINE_LAMBDA {
-      const Index channel = outputs.begin + offset;
-      Floats half[Tile][kPoints], values[Tile][Tile];
-      FSL_ROLLED
-      for (int j = 0; j < kPoints; ++j) {
-        const float* from = products.at(j, tile - tiles.begin) + offset;
-        gather<kOutputs<Tile>>(
-            [&](int i) FSL_INLINE_LAMBDA {
-              const float* place = from + i * kPoints * products.point_stride;
-              return fetch_ahead(place, products.row_stride), load(place);
-            },
-            [&](int r, Floats v) FSL_INLINE_LAMBDA { half[r][j] = v; });
-      }
-      const Floats shift = bias.shape[0] ? load(bias.at(channel), lanes) : Floats{};
-      FSL_ROLLED
-      for (Index r = 0; r < rows; ++r) {
-        const Index row = corner.row + r;
-        const float* skip = ending.skips ? ending.skip.at(corner.image, row, corner.column, channel) : nullptr;
-        float* to = ending.pooled ? nullptr : y.at(corner.image, row, corner.column, channel);
-        gather<kOutputs<Tile>>([&](int j) FSL_INLINE_LAMBDA { return half[r][j]; },
-                               [&](int c, Floats v) FSL_INLINE_LAMBDA {
-                                 if (c >= columns) return;
-                                 v += shift;
-                                 if (skip) {
-                                   fetch_ahead(skip, (Tile + c) * ending.skip.stride[2]);
-                                   v += load(skip + c * ending.skip.stride[2], lanes);
-                                 }
-                                 if (to) {
-                                   fetch_ahead(to, (Tile + c) * y.stride[2]);
-                                   return store(to + c * y.stride[2], ending.activate(v), lanes);
-                                 }
-                                 values[r][c] = v;
-                               });
-      }
-      if (!ending.pooled) return;
-      for (Index r = 0; r < rows && (corner.row + r) / 2 < y.shape[1]; r += 2)
-        for (Index c = 0; c < columns && (corner.column + c) / 2 < y.shape[2]; c += 2) {
-          const Index r1 = min(r + 1, rows - 1), c1 = min(c + 1, columns - 1);
-          const Floats best = larger(larger(values[r][c], values[r][c1]), larger(values[r1][c], values[r1][c1]));
-          store(y.at(corner.image, (corner.row + r) / 2, (corner.column + c) / 2, channel), ending.activate(best),
-                lanes);
-        }
-    });
-  }
 }
 
 void conv3x3(Pool pool, In<4> x, In<4> weight, bool transposed, In<1> bias, In<4> skip, double slope, bool pooled,

@@ -59,7 +59,8 @@ class Buffer {
 };
 
 // Megabytes that are written before they are read. The thread keeps them for its next call, which replaces them:
-// faulting in fresh pages would take a small convolution as long as its products.
+// faulting in fresh pages would take a small convolution as long as its products. Each `Use` has its own.
+template <class Use = void>
 inline float* workspace(Index floats) {
   thread_local Buffer<float> kept;
 #ifdef FSL_ADDRESS_SANITIZER  // a larger one would hide overruns
@@ -132,6 +133,11 @@ class Prefetch {
 // One of `parts` nearly equal pieces of 0..count-1.
 struct Range {
   Range(Index count, Index part, Index parts) : begin(count * part / parts), end(count * (part + 1) / parts) {}
+  static Range of(Index begin, Index end) {
+    Range range(end, 0, 1);
+    range.begin = begin;
+    return range;
+  }
   Index size() const { return end - begin; }
   bool holds(Index i) const { return begin <= i && i < end; }
 

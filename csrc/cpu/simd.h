@@ -80,6 +80,10 @@ FSL_INLINE void store(T* to, Vector<T> v, Partial part) {
   __builtin_memcpy(to, &v, part.lanes * sizeof(T));
 }
 
+#if defined(__AVX512F__)
+FSL_INLINE void store(float* to, Floats v, Partial part) { _mm512_mask_storeu_ps(to, (1 << part.lanes) - 1, v); }
+#endif
+
 // For a loaded vector that is used twice. GCC would fold the load into both uses, and loads are the scarcer resource.
 template <class V>
 FSL_INLINE V in_register(V v) {

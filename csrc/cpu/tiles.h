@@ -2,6 +2,7 @@
 // that is taken at each point.
 #pragma once
 
+#include "cpu/activation.h"
 #include "cpu/kernels.h"
 #include "cpu/products.h"
 #include "cpu/winograd.h"
@@ -73,9 +74,10 @@ struct Spectra {
 };
 
 // Fills a row of `spectra` for each tile, with zeros up to a whole vector. A tile is read with `margin` around it.
-template <auto& T>
+// With `Shifted`, each pixel is measured from `origin`, which starts at the first of the channels.
+template <auto& T, bool Shifted = false>
 [[gnu::noinline]] void transform_tiles(In<4> maps, const Tiling& tiling, Index margin, Range tiles, Range channels,
-                                       Spectra spectra) {
+                                       Spectra spectra, const float* origin = nullptr) {
   static constexpr float kOutside[kChunkChannels] = {};
   const Index next_tile = tiling.side * maps.stride[2];
   for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
@@ -88,13 +90,14 @@ template <auto& T>
         pixels[r][c] = inside ? maps.at(corner.image, row, column, channels.begin) : kOutside;
       }
     across<float>(channels.size(), [&](Index offset, auto lanes) FSL_INLINE_LAMBDA {
+      const Floats shift = Shifted ? load(origin + offset, lanes) : Floats{};
       Floats half[T.kPoints][T.kSize];
       FSL_ROLLED
       for (int r = 0; r < T.kSize; ++r)
         spread<T>(
             [&](int c) FSL_INLINE_LAMBDA {
               fetch_ahead(pixels[r][c] + offset, next_tile);
-              return load(pixels[r][c] + offset, lanes);
+              return load(pixels[r][c] + offset, lanes) - shift;
             },
             [&](int j, Floats v) FSL_INLINE_LAMBDA { half[j][r] = v; });
       FSL_ROLLED
@@ -110,11 +113,65 @@ template <auto& T>
   }
 }
 
+// From the products at the points to the outputs of the tiles. `End` has the members of an `Ending`.
+template <int Tile, class End>
+[[gnu::noinline]] void write_tiles(Spectra products, const Tiling& tiling, Range tiles, Range outputs, In<1> bias,
+                                   const End ending, Index height, Index width, const Out<4> y) {
+  constexpr int kPoints = Tile + 2;
+  for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+    const Tiling::Corner corner = tiling.corner(tile);
+    const Index rows = min<Index>(Tile, height - corner.row), columns = min<Index>(Tile, width - corner.column);
+    across<float>(outputs.size(), [&](Index offset, auto lanes) FSL_INLINE_LAMBDA {
+      const Index channel = outputs.begin + offset;
+      Floats half[Tile][kPoints], values[Tile][Tile];
+      FSL_ROLLED
+      for (int j = 0; j < kPoints; ++j) {
+        const float* from = products.at(j, tile - tiles.begin) + offset;
+        gather<kOutputs<Tile>>(
+            [&](int i) FSL_INLINE_LAMBDA {
+              const float* place = from + i * kPoints * products.point_stride;
+              return fetch_ahead(place, products.row_stride), load(place);
+            },
+            [&](int r, Floats v) FSL_INLINE_LAMBDA { half[r][j] = v; });
+      }
+      const Floats shift = bias.shape[0] ? load(bias.at(channel), lanes) : Floats{};
+      FSL_ROLLED
+      for (Index r = 0; r < rows; ++r) {
+        const Index row = corner.row + r;
+        const float* skip = ending.skips ? ending.skip.at(corner.image, row, corner.column, channel) : nullptr;
+        float* to = ending.pooled ? nullptr : y.at(corner.image, row, corner.column, channel);
+        gather<kOutputs<Tile>>([&](int j) FSL_INLINE_LAMBDA { return half[r][j]; },
+                               [&](int c, Floats v) FSL_INLINE_LAMBDA {
+                                 if (c >= columns) return;
+                                 v += shift;
+                                 if (skip) {
+                                   fetch_ahead(skip, (Tile + c) * ending.skip.stride[2]);
+                                   v += load(skip + c * ending.skip.stride[2], lanes);
+                                 }
+                                 if (to) {
+                                   fetch_ahead(to, (Tile + c) * y.stride[2]);
+                                   return store(to + c * y.stride[2], ending.activate(v), lanes);
+                                 }
+                                 values[r][c] = v;
+                               });
+      }
+      if (!ending.pooled) return;
+      for (Index r = 0; r < rows && (corner.row + r) / 2 < y.shape[1]; r += 2)
+        for (Index c = 0; c < columns && (corner.column + c) / 2 < y.shape[2]; c += 2) {
+          const Index r1 = min(r + 1, rows - 1), c1 = min(c + 1, columns - 1);
+          const Floats best = larger(larger(values[r][c], values[r][c1]), larger(values[r1][c], values[r1][c1]));
+          store(y.at(corner.image, (corner.row + r) / 2, (corner.column + c) / 2, channel), ending.activate(best),
+                lanes);
+        }
+    });
+  }
+}
+
 constexpr int kTileVectors = kRegisters / 8;  // 6 rows of them leave room for the factors
 
 // c = a b, or with `add`, c += a b. The rows of b and c are kBlockStride apart, and padded to whole vectors.
 // Meanwhile it fetches as many floats from `ahead` as a holds.
-[[gnu::noinline]] void multiply_block(Factor<float> a, Index depth, const float* b, Index columns, float* c, bool add,
+[[gnu::noinline, maybe_unused]] void multiply_block(Factor<float> a, Index depth, const float* b, Index columns, float* c, bool add,
                                       const float* ahead) {
   const Index vectors = ceil_div(columns, kLanes<float>);
   for (Index i = 0; i < a.rows; i += kTileRows)

@@ -22,7 +22,7 @@ FSL_INLINE void round_row(const float* x, Index n, Index depth, float step, Word
 }
 
 // Tiles: 0 to 3 are the sums, 4 and 5 the left's upper and lower rows, 6 and 7 the right's.
-template <class Put>
+template <int, class Put>
 FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, Index words, Ahead& ahead, Put put) {
   begin_tile();
   for (Index k = 0; k < words; k += 16) {

@@ -43,7 +43,7 @@ constexpr int kTileHeight = 4;
 struct Multiplier {};
 
 // Registers: 16 sums, 8 of the left and 4 of the right.
-template <class Put>
+template <int, class Put>
 FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, Index words, Ahead& ahead, Put put) {
   with_constant<kTileHeight>(rows, [&]<int Rows>() FSL_INLINE_LAMBDA {
     const Index low = words / 2;
@@ -78,7 +78,7 @@ FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, I
 constexpr int kTileHeight = 16;
 
 // Tiles: 0 and 1 are the high sums, 2 and 3 the crossed ones, 4 and 5 the left's two bytes, 6 and 7 the right's.
-template <class Put>
+template <int, class Put>
 FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, Index words, Ahead& ahead, Put put) {
   const Index low = words / 2;
   begin_tile();

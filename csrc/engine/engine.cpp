@@ -4,6 +4,7 @@
 #include "engine/attention.h"
 #include "engine/embed_patches.h"
 #include "engine/linear.h"
+#include "engine/network.h"
 #include "engine/pack.h"
 
 namespace fsl {
@@ -16,6 +17,8 @@ extern const Engine FSL_TABLE = {
     .mlp = mlp,
     .attention = attention,
     .layer_norm = layer_norm,
+    .pack_points = pack_points,
+    .network = network,
 };
 
 }  // namespace fsl

@@ -17,6 +17,50 @@ struct Linear {
   In<1> bias;
 };
 
+// A layer of a convolutional network. Map 0 is the images, and layer i makes map i + 1, of [height,width,channels]:
+//   activation(operation(input) + bias + skip)
+// A window is `size` pixels a side, and begins `padding` above and to the left of `stride` times its output's place.
+struct Layer {
+  enum Kind : Index {
+    // A convolution in `groups`, on float32 `weight [groups * parts, size * size * inputs, 32]`: a group's outputs
+    // are cut into parts of 32, and padded with zeros.
+    kExact,
+    kRounded,   // the same on `packed`, from `pack` of each group in turn
+    kWinograd,  // a convolution of size 3, stride 1 and padding 1, on `packed` from `pack_points` for this `tile`
+    kDepthwise,  // on `weight [size,size,channels]`
+    kMaxPool,
+    kMean,  // of the whole map
+    kNorm,  // a layer norm of each pixel: `weight [1,1,channels]` is its gamma, and `bias` its beta
+  };
+  enum Function : Index {
+    kClipped,      // min(c1, max(z, c0 z)), which covers the identity and the ReLUs
+    kSmooth,       // the formula at `mlp`
+    kSigmoid,
+    kHardSigmoid,  // min(1, max(0, z / 6 + 1 / 2))
+    kHardSwish,    // z times that
+  };
+  static constexpr Index kNone = -1;
+
+  Index kind, height, width, channels;
+  Index input;
+  Index gate;  // a map of one pixel, by which the input's channels are multiplied; or kNone
+  Index skip;  // or kNone
+  Index size, stride, padding, groups, tile;
+  View<const Word, 3> packed;
+  In<3> weight;
+  // Rounded products measure a window's numbers from these, and `bias` makes up for it. [size * size * inputs] for
+  // each group, or with Winograd [inputs].
+  In<1> origin;
+  In<1> bias;
+  double eps;
+  Index function;
+  In<1> coefficients;
+};
+
+// The fields, in the order in which callers give them.
+#define FSL_LAYER_FIELDS(x)                                                                                           \
+  x.kind, x.height, x.width, x.channels, x.input, x.gate, x.skip, x.size, x.stride, x.padding, x.groups, x.tile, x.packed, x.weight, x.origin, x.bias, x.eps, x.function, x.coefficients
+
 struct Engine {
   // The shape of what `pack` makes of a weight [outputs,inputs].
   void (*packed_shape)(Pool, Index outputs, Index inputs, View<Index, 1> shape);
@@ -35,6 +79,11 @@ struct Engine {
   void (*attention)(Pool, In<3> queries, In<3> keys, In<3> values, Index heads, double scale, In<3> rotation,
                     bool halves, Out<3> y);
   void (*layer_norm)(Pool, In<2> x, In<1> gamma, In<1> beta, double eps, Out<2> y);
+  // Filters [outputs,3,3,inputs] at the (tile + 2)^2 points of Winograd's method, for a tile of 2 or 4. `packed` has
+  // that many times the first size that `packed_shape` gives.
+  void (*pack_points)(Pool, In<4> filters, In<1> factors, Index tile, View<Word, 3> packed);
+  // Runs the layers on images [B,H,W,C], and fills each of `maps` with the one that `wanted` numbers.
+  void (*network)(Pool, In<4> images, List<Layer> layers, View<const Index, 1> wanted, List<Out<4>> maps);
 
   template <class Visit>
   void for_each(Visit visit) const {
@@ -45,6 +94,8 @@ struct Engine {
     visit("mlp", mlp);
     visit("attention", attention);
     visit("layer_norm", layer_norm);
+    visit("pack_points", pack_points);
+    visit("network", network);
   }
 };
 

@@ -38,6 +38,31 @@ class Activation {
   float c_[4];
 };
 
+// Any of `Layer::Function`.
+class Nonlinearity {
+ public:
+  explicit Nonlinearity(const Layer& layer)
+      : smooth_(layer.coefficients),
+        function_(layer.function),
+        slope_(*layer.coefficients.at(0)),
+        highest_(*layer.coefficients.at(1)) {
+    require_below("a function", &function_, 1, Layer::kHardSwish + 1);
+  }
+
+  FSL_INLINE Floats operator()(Floats z) const {
+    if (function_ == Layer::kClipped) return min(Floats{} + highest_, max(slope_ * z, z));
+    if (function_ == Layer::kSmooth) return smooth_(z);
+    if (function_ == Layer::kSigmoid) return 1 / (1 + power_of_two(min(Floats{} + kLargestExponent, -kLog2E * z)));
+    const Floats ramp = min(Floats{} + 1, max(Floats{}, z * (1.f / 6) + 0.5f));
+    return function_ == Layer::kHardSwish ? z * ramp : ramp;
+  }
+
+ private:
+  Activation smooth_;
+  Index function_;
+  float slope_, highest_;
+};
+
 // `to` may be `x`.
 [[gnu::noinline]] void normalise_row(const float* x, In<1> gamma, In<1> beta, float eps, float* to) {
   const Index n = gamma.shape[0];

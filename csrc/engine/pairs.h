@@ -97,7 +97,7 @@ FSL_INLINE Word offset_for(const Word* row, Index words) {
 
 // Calls put(row, vector, sums) for up to kTileHeight rows of `left` times a block of the right factor.
 // Registers: 16 sums, 4 of the right, 2 broadcasts and 2 spare; with AVX2, 8 sums and the same.
-template <class Put>
+template <int Vectors, class Put>
 FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, Index words, Ahead& ahead, Put put) {
   with_constant<kTileHeight>(rows, [&]<int Rows>() FSL_INLINE_LAMBDA {
     Words sums[Rows][2];
@@ -112,7 +112,7 @@ FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, I
       for (int r = 0; r < Rows; ++r) {
         const Words pair = Words{} + a[r * kRowWords];
         sums[r][0] = add_products(sums[r][0], pair, columns[0]);
-        sums[r][1] = add_products(sums[r][1], pair, columns[1]);
+        if (Vectors == 2) sums[r][1] = add_products(sums[r][1], pair, columns[1]);
       }
       a += 1, b += kPanel;
     };
@@ -123,7 +123,7 @@ FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, I
       for (int r = 0; r < Rows; ++r) {
         const Words first = Words{} + a[r * kRowWords], second = Words{} + a[r * kRowWords + 1];
         sums[r][0] = add_products_of_sums(sums[r][0], first, columns[2], second, columns[0]);
-        sums[r][1] = add_products_of_sums(sums[r][1], first, columns[3], second, columns[1]);
+        if (Vectors == 2) sums[r][1] = add_products_of_sums(sums[r][1], first, columns[3], second, columns[1]);
       }
       a += 2, b += 2 * kPanel;
     };
@@ -140,7 +140,7 @@ FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, I
     }
     ahead = next;
     FSL_UNROLL
-    for (int i = 0; i < 2 * Rows; ++i) put(i / 2, i % 2, __builtin_convertvector(Ints(sums[i / 2][i % 2]), Floats));
+    for (int i = 0; i < 2 * Rows; i += 3 - Vectors) put(i / 2, i % 2, __builtin_convertvector(Ints(sums[i / 2][i % 2]), Floats));
   });
 }
 

@@ -60,19 +60,19 @@ struct Rounded {
       const Index count = min(kRowsAtOnce, rows - first);
       const float* x[kRowsAtOnce];
       for (Index place = 0; place < count; ++place) x[place] = source(first + place, place);
-      round_rows(x, first, count);
+      round_rows(x, first, count, kRowWords);
     }
   }
 
-  // Step by step over several rows, since each step of one row must wait for the last.
-  [[gnu::noinline]] void round_rows(const float* const* x, Index first_row, Index count) const {
+  // Step by step over several rows, since each step of one row must wait for the last. They go `apart` words apart.
+  [[gnu::noinline]] void round_rows(const float* const* x, Index first_row, Index count, Index apart) const {
     for (Index block = 0, first = 0; block < depth.blocks; ++block, first += depth.each) {
       const Index n = min(depth.each, depth.size - first), each = depth.each;
       Word* const to = at(block, first_row);
       float steps[kRowsAtOnce];
       for (Index r = 0; r < count; ++r) steps[r] = step_for(x[r] + first, n);
-      for (Index r = 0; r < count; ++r) round_row(x[r] + first, n, each, steps[r], to + r * kRowWords);
-      for (Index r = 0; r < count; ++r) to[r * kRowWords + kOffset] = offset_for(to + r * kRowWords, each / 2);
+      for (Index r = 0; r < count; ++r) round_row(x[r] + first, n, each, steps[r], to + r * apart);
+      for (Index r = 0; r < count; ++r) to[r * apart + kOffset] = offset_for(to + r * apart, each / 2);
     }
   }
 
@@ -108,7 +108,9 @@ struct Rounded {
   }
 }
 
-// sums [rows,kPanel] = left * panel. Meanwhile it fetches what follows the panel in memory.
+// sums [rows,kPanel] = left * panel. Meanwhile it fetches what follows the panel in memory. With one of the
+// `Vectors`, the second half of the columns may be left out.
+template <int Vectors = 2>
 [[gnu::noinline]] void multiply(const Rounded& left, const Word* panel, float* sums, Index stride) {
   const Index words = left.depth.words(), block_words = left.depth.block_words(), rows = left.rows;
   const Index bytes_a_word = ceil_div(block_words * sizeof(Word), words * ceil_div(rows, kTileHeight));
@@ -116,7 +118,7 @@ struct Rounded {
     Ahead ahead{reinterpret_cast<std::uintptr_t>(panel + block_words), bytes_a_word};
     for (Index first = 0; first < rows; first += kTileHeight) {
       const Word* tile = left.at(block, first);
-      multiply_tile(tile, rows - first, panel, words, ahead, [&](Index r, int v, Floats whole) FSL_INLINE_LAMBDA {
+      multiply_tile<Vectors>(tile, rows - first, panel, words, ahead, [&](Index r, int v, Floats whole) FSL_INLINE_LAMBDA {
         float* to = sums + (first + r) * stride + v * kWidth;
         const Floats part = whole * step_of(tile + r * kRowWords) * Floats(load(panel + v * kWidth));
         store(to, block ? load(to) + part : part);

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsl_fast.backbones import Backbone
-from fsl_fast.backbones.native import Description
+from fsl_fast.backbones.description import Description
 from fsl_fast.common.parts import Part, evaluating
 
 

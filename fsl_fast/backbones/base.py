@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fsl_fast.backbones import weights
-from fsl_fast.backbones.native import Description, NativePass
+from fsl_fast.backbones.description import Description
+from fsl_fast.backbones.native import NativePass
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.parts import Part, evaluating

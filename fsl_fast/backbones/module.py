@@ -16,9 +16,11 @@ from torch import Tensor, nn
 
 from fsl_fast.backbones import transformers_model
 from fsl_fast.backbones.base import IMAGENET, Backbone
-from fsl_fast.backbones.layers import use_winograd
+from fsl_fast.backbones.description import Description
+from fsl_fast.backbones.layers import ConvBN, use_winograd
 from fsl_fast.backbones.repository import find_repository
 from fsl_fast.backbones.stages import as_stage, as_vector
+from fsl_fast.backbones.tracing import describe_convnet
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.module_state import settings_digest
 from fsl_fast.common.parts import evaluating
@@ -99,6 +101,14 @@ class ModuleBackbone(Backbone):
         for name, output in calls:
             outputs[name].append(output)
         return vectors, [stage for name, call in wanted if (stage := as_stage(outputs[name][call])) is not None]
+
+    @property
+    def may_suit_engine(self) -> bool:  # type: ignore[override]
+        """The papers' layers stay in float32, in whatever module they are."""
+        return not any(isinstance(layer, ConvBN) for layer in self.network.modules())
+
+    def describe_for_engine(self, size: int | None) -> Description | None:
+        return describe_convnet(self, size or getattr(self, "preprocessing", IMAGENET).size)
 
     def _vectors(self, images: Tensor) -> Tensor:
         output = self.network(images.contiguous() if self.needs_contiguous else images)

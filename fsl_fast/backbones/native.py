@@ -4,46 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import attrgetter, is_, methodcaller
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fsl_fast.backbones.description import Description
 from fsl_fast.common.parts import evaluating
 from fsl_fast.ops import dispatch, native
 from fsl_fast.runtime.engine import BFLOAT16_TILES, INT16, Engine, choose_engine
 from fsl_fast.runtime.features import MAP, Feature, stages_read
-from fsl_fast.runtime.transformer import Transformer, TransformerSpec
+from fsl_fast.runtime.networks import build_network, is_transformer
 
 if TYPE_CHECKING:
     from fsl_fast.backbones.base import Backbone
 
 # Of the vector and of the last map, on the trial image. Real images may do worse, so these leave room.
-TRIAL_TOLERANCES = {INT16: (2e-3, 5e-3), BFLOAT16_TILES: (0.1, 0.2)}
-
-
-class Description(NamedTuple):
-    spec: TransformerSpec
-    tensors: dict[str, Tensor]  # all that `spec` names
-
-    @property
-    def derived(self) -> dict[str, Tensor]:
-        """Those that are not in the backbone's state dict."""
-        return {name: tensor for name, tensor in self.tensors.items() if name.isdecimal()}
+TRANSFORMER_TOLERANCES = {INT16: (2e-3, 5e-3), BFLOAT16_TILES: (0.1, 0.2)}
+CONVNET_TOLERANCES = {**TRANSFORMER_TOLERANCES, INT16: (4e-3, 1.5e-2)}
 
 
 class NativePass:
     def __init__(self, backbone: Backbone, description: Description, engine: Engine) -> None:
         self.description, self.arithmetic = description, engine.arithmetic
         arrays = {name: tensor.numpy() for name, tensor in description.tensors.items()}
-        self.network = Transformer(description.spec, arrays.__getitem__, Engine(engine.build, native.engine_threads()))
-        self.layers = list(backbone.modules())[1:]  # hooks on the whole still run
+        self.network = build_network(
+            description.spec, arrays.__getitem__, Engine(engine.build, native.engine_threads())
+        )
+        layers = list(backbone.modules())[1:]  # hooks on the whole still run
         self.holders = [backbone._modules] + [
-            holder for one in self.layers for holder in (vars(one), one._modules, one._parameters, one._buffers)
+            holder for one in layers for holder in (vars(one), one._modules, one._parameters, one._buffers)
         ]
-        self.held = [value for holder in self.holders for value in holder.values()]  # so that no id is used again
+        self.held = self._held()
         self.tensors = [value for value in self.held if isinstance(value, Tensor)]
+        self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
+        self.hooks = [hooks for one in layers for hooks in (one._forward_hooks, one._forward_pre_hooks)]
         self.as_packed = self._state()
 
     @classmethod
@@ -64,9 +61,10 @@ class NativePass:
         ours, theirs = (
             [vectors, MAP.read(stages)] for vectors, stages in (self.run(image, [MAP]), backbone.run(image, 1))
         )
+        tolerances = TRANSFORMER_TOLERANCES if is_transformer(self.description.spec) else CONVNET_TOLERANCES
         return all(
             got.shape == wanted.shape and (got - wanted).norm() <= tolerance * wanted.norm()
-            for got, wanted, tolerance in zip(ours, theirs, TRIAL_TOLERANCES[self.arithmetic], strict=True)
+            for got, wanted, tolerance in zip(ours, theirs, tolerances[self.arithmetic], strict=True)
         )
 
     def takes(self, images: Tensor) -> bool:
@@ -78,23 +76,26 @@ class NativePass:
             return False
         if images.shape[1:] != (3, size, size) or not len(images) or (images.requires_grad and torch.is_grad_enabled()):
             return False
-        hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.layers)
-        return not hooked and self._state() == self.as_packed
+        if any(self.hooks) or len(held := self._held()) != len(self.held):
+            return False
+        return all(map(is_, held, self.held)) and self._state() == self.as_packed
 
     def run(self, images: Tensor, features: Sequence[Feature]) -> tuple[Tensor, list[Any]]:
         """As `Backbone.run`, with None for the stages that none of the features reads."""
-        places = range(len(self.network.blocks))
+        places = range(self.network.depth)
         wanted = stages_read(features, len(places))
         pixels = images.detach().permute(0, 2, 3, 1).contiguous().numpy()
         vectors, stages = self.network.run(pixels, wanted, native.engine_threads())
         return torch.from_numpy(vectors), [torch.from_numpy(stages[i]) if i in stages else None for i in places]
 
+    def _held(self) -> list[object]:
+        """Each layer, weight and setting."""
+        return [*chain.from_iterable(map(methodcaller("values"), self.holders))]
+
     def _state(self) -> list[object]:
-        """It changes when a layer, a weight or a setting is replaced, or a weight is written to, moved or unfrozen."""
-        return [
-            [*map(id, chain.from_iterable(holder.values() for holder in self.holders))],
-            [(one.data_ptr(), one.requires_grad, one.is_inference() or one._version) for one in self.tensors],
-        ]
+        """It changes when a weight is written to, moved or unfrozen."""
+        unfrozen, versions = map(attrgetter("requires_grad"), self.tensors), map(attrgetter("_version"), self.versioned)
+        return [*map(Tensor.data_ptr, self.tensors), *unfrozen, *versions]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of the backbone has none, since it may be changed, or opened on another CPU."""

@@ -11,7 +11,7 @@ from timm.layers.activations import QuickGELU
 from timm.models import deit, eva, vision_transformer
 from torch import Tensor, nn
 
-from fsl_fast.backbones.native import Description
+from fsl_fast.backbones.description import Description, Tensors, Unrecognised, require
 from fsl_fast.runtime.transformer import BlockSpec, LinearSpec, MlpSpec, NormSpec, TransformerSpec
 
 NETWORKS = vision_transformer.VisionTransformer, eva.Eva
@@ -26,23 +26,14 @@ ACTIVATIONS: dict[type, str] = {
 }
 
 
-class Unrecognised(Exception):
-    """The network has a part that the engine lacks."""
-
-
 def describe_transformer(owner: nn.Module, network: Any, size: int, class_token: bool) -> Description | None:
     """`owner` holds `network`, and its state dict names the tensors. None if it is not a plain transformer."""
     describer = _Describer(owner)
     try:
         with torch.no_grad():
-            return Description(describer.transformer(network, size, class_token), describer.tensors)
+            return Description(describer.transformer(network, size, class_token), describer.kept)
     except Unrecognised:
         return None
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise Unrecognised
 
 
 def _runs_as(layer: object, *kinds: Any) -> bool:
@@ -55,25 +46,16 @@ def _absent(layer: object) -> bool:
 
 
 def _require_absent(parent: nn.Module, *names: str) -> None:
-    _require(all(_absent(getattr(parent, name, None)) for name in names))
+    require(all(_absent(getattr(parent, name, None)) for name in names))
 
 
-class _Describer:
-    def __init__(self, owner: nn.Module) -> None:
-        self.names = {id(parameter): name for name, parameter in owner.named_parameters()}
-        self.tensors: dict[str, Tensor] = {}
-
-    def keep(self, tensor: Tensor) -> str:
-        name = self.names.get(id(tensor), str(len(self.tensors)))
-        self.tensors[name] = tensor.detach()
-        return name
-
+class _Describer(Tensors):
     def transformer(self, network: Any, size: int, class_token: bool) -> TransformerSpec:
-        _require(_runs_as(network, *NETWORKS) and _runs_as(network.patch_embed, layers.PatchEmbed))
-        _require(any(type(network).forward_features is kind.forward_features for kind in NETWORKS))
+        require(_runs_as(network, *NETWORKS) and _runs_as(network.patch_embed, layers.PatchEmbed))
+        require(any(type(network).forward_features is kind.forward_features for kind in NETWORKS))
         _require_absent(network, "head", "head_dist")
         _require_absent(network.patch_embed, "norm")
-        _require(len(network.blocks) and not getattr(network, "rope_mixed", False))
+        require(len(network.blocks) and not getattr(network, "rope_mixed", False))
         start, rope = self.start(network, size)
         halves = getattr(getattr(network.blocks[0], "attn", None), "rotate_half", False)
         pool = None if _absent(getattr(network, "attn_pool", None)) else network.attn_pool
@@ -98,21 +80,21 @@ class _Describer:
         conv = network.patch_embed.proj
         side = conv.kernel_size[0]
         geometry = conv.in_channels, conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
-        _require(_runs_as(conv, nn.Conv2d) and geometry == (3, (side, side), (side, side), (0, 0), (1, 1), 1))
-        _require(size % side == 0 or not getattr(network.patch_embed, "dynamic_img_pad", False))
+        require(_runs_as(conv, nn.Conv2d) and geometry == (3, (side, side), (side, side), (0, 0), (1, 1), 1))
+        require(size % side == 0 or not getattr(network.patch_embed, "dynamic_img_pad", False))
         try:
             found = network._pos_embed(network.patch_embed(conv.weight.new_zeros(1, 3, size, size)))
         except (AssertionError, RuntimeError) as error:  # it does not take this size, and will say so when it runs
             raise Unrecognised from error
         tokens, rope = found if isinstance(found, tuple) else (found, None)
-        _require(tokens.shape[1] == network.num_prefix_tokens + (size // side) ** 2)
+        require(tokens.shape[1] == network.num_prefix_tokens + (size // side) ** 2)
         return tokens[0], rope
 
     def block(self, block: Any) -> BlockSpec:
-        _require(_runs_as(block, *BLOCKS) and _runs_as(block.attn, *ATTENTIONS))
+        require(_runs_as(block, *BLOCKS) and _runs_as(block.attn, *ATTENTIONS))
         attention = block.attn
         _require_absent(attention, "q_norm", "k_norm", "gate")
-        _require(getattr(attention, "num_kv_groups", 1) == 1)
+        require(getattr(attention, "num_kv_groups", 1) == 1)
         if attention.qkv is None:
             inner = self.linear([attention.q_proj, attention.k_proj, attention.v_proj], block.norm1)
         elif getattr(attention, "q_bias", None) is None:
@@ -126,8 +108,8 @@ class _Describer:
 
     def pool(self, pool: Any) -> BlockSpec:
         """SigLIP's: one learned query attends to the tokens."""
-        _require(_runs_as(pool, layers.AttentionPoolLatent) and pool.latent_len == 1 and pool.pool)
-        _require(pool.mlp is not None)
+        require(_runs_as(pool, layers.AttentionPoolLatent) and pool.latent_len == 1 and pool.pool)
+        require(pool.mlp is not None)
         _require_absent(pool, "q_norm", "k_norm", "pos_embed")
         inner, outer = self.linear([pool.kv]), self.linear([pool.proj])
         return BlockSpec(heads=pool.num_heads, inner=inner, outer=outer, mlp=self.mlp(pool.mlp, pool.norm, None))
@@ -140,9 +122,9 @@ class _Describer:
             gates, others = (slice(0, half), slice(half, 2 * half))[:: -1 if mlp.gate_last else 1]
             up, values = self.linear([mlp.fc1], norm, rows=gates), self.linear([mlp.fc1], rows=others)
         else:
-            _require(_runs_as(mlp, layers.Mlp))
+            require(_runs_as(mlp, layers.Mlp))
             up, values = self.linear([mlp.fc1], norm), None
-        _require(type(mlp.act) in ACTIVATIONS)
+        require(type(mlp.act) in ACTIVATIONS)
         activation = "gelu_tanh" if getattr(mlp.act, "approximate", "") == "tanh" else ACTIVATIONS[type(mlp.act)]
         return MlpSpec(up=up, values=values, activation=activation, down=self.linear([mlp.fc2], mlp.norm, factors))
 
@@ -156,7 +138,7 @@ class _Describer:
         rows: slice = slice(None),
     ) -> LinearSpec:
         """Layers on one input, as one."""
-        _require(all(type(part) is nn.Linear and _runs_as(part, nn.Linear) for part in parts))
+        require(all(type(part) is nn.Linear and _runs_as(part, nn.Linear) for part in parts))
         if bias is None:
             biases = [part.weight.new_zeros(part.out_features) if part.bias is None else part.bias for part in parts]
             bias = biases[0] if len(parts) == 1 and rows.stop is None else torch.cat(biases)[rows]
@@ -170,7 +152,7 @@ class _Describer:
     def norm(self, norm: Any) -> NormSpec | None:
         if _absent(norm):
             return None
-        _require(_runs_as(norm, nn.LayerNorm, layers.LayerNorm) and norm.weight is not None)
+        require(_runs_as(norm, nn.LayerNorm, layers.LayerNorm) and norm.weight is not None)
         beta = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
         return NormSpec(gamma=self.keep(norm.weight), beta=self.keep(beta), eps=norm.eps)
 
@@ -178,24 +160,24 @@ class _Describer:
 def _layer_scale(block: Any, branch: int) -> Tensor | None:
     if _absent(layer := getattr(block, f"ls{branch}", None)):
         return getattr(block, f"gamma_{branch}", None)
-    _require(_runs_as(layer, vision_transformer.LayerScale))
+    require(_runs_as(layer, vision_transformer.LayerScale))
     return layer.gamma  # type: ignore[union-attr]
 
 
 def _pooled(network: Any, tokens: int, attends: bool) -> tuple[int, int]:
     if type(network).forward_head is deit.VisionTransformerDistilled.forward_head:
         return 0, 2
-    _require(any(type(network).forward_head is kind.forward_head for kind in NETWORKS))
+    require(any(type(network).forward_head is kind.forward_head for kind in NETWORKS))
     if network.global_pool == "token" and not attends:
         return 0, 1
-    _require(attends or network.global_pool == "avg")
+    require(attends or network.global_pool == "avg")
     # Where timm has no option for it, its attention pools take the prefix too.
     return 0 if getattr(network, "pool_include_prefix", attends) else network.num_prefix_tokens, tokens
 
 
 def _rotation(rope: Tensor, tokens: int, halves: bool) -> Tensor:
     """timm's sines and cosines of the patches, as the factors of a `Rotation`. The prefix does not turn."""
-    _require(rope.ndim == 2)
+    require(rope.ndim == 2)
     sines, cosines = rope.chunk(2, 1)
     channels, prefix = torch.arange(sines.shape[1], device=rope.device), (0, 0, tokens - len(rope), 0)
     first_of_pair = channels < len(channels) // 2 if halves else channels % 2 == 0

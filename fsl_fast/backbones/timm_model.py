@@ -16,8 +16,9 @@ from torch import Tensor
 
 from fsl_fast.backbones import recognition, weights
 from fsl_fast.backbones.base import LARGEST_DEFAULT_SIZE, Backbone
+from fsl_fast.backbones.description import Description
 from fsl_fast.backbones.layers import use_winograd
-from fsl_fast.backbones.native import Description
+from fsl_fast.backbones.tracing import describe_convnet
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.options import Count, Fraction, as_list
@@ -104,10 +105,12 @@ class TimmModel(Backbone):
 
     @property
     def may_suit_engine(self) -> bool:  # type: ignore[override]
-        return type(self) is TimmModel and isinstance(self.network, recognition.NETWORKS)
+        return type(self) is TimmModel
 
     def describe_for_engine(self, size: int | None) -> Description | None:
         size = size or self.preprocessing.size
+        if not isinstance(self.network, recognition.NETWORKS):
+            return describe_convnet(self, size)
         return recognition.describe_transformer(self, self.network, size, self._gives_class_tokens())
 
     def load_weights(self, state: Mapping[str, Tensor], path: PathLike) -> None:

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from fsl_fast.backbones.base import IMAGENET, LARGEST_DEFAULT_SIZE, Backbone
+from fsl_fast.backbones.description import Description
 from fsl_fast.backbones.layers import use_winograd
 from fsl_fast.backbones.repository import Repository
 from fsl_fast.backbones.stages import as_stage, as_vector
+from fsl_fast.backbones.tracing import describe_convnet
 from fsl_fast.backbones.weights import refuse_misfits
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.files import PathLike
@@ -131,6 +133,8 @@ def _silenced() -> Iterator[None]:
 class TransformersModel(Backbone):
     """The vector is the model's pooled output, or its class token. Its hidden states are the stages."""
 
+    may_suit_engine = True
+
     def __init__(self, network: Any, preprocessing: Preprocessing) -> None:
         super().__init__()
         self.network, self.preprocessing = network, preprocessing
@@ -152,6 +156,9 @@ class TransformersModel(Backbone):
             # The first state is the embedding, and the last may have been through the norm already.
             states = [state if state is last else norm(state) for state in output.hidden_states[1:][-depth:]]
         return vectors, [stage for state in states if (stage := as_stage(state)) is not None]
+
+    def describe_for_engine(self, size: int | None) -> Description | None:
+        return describe_convnet(self, size or self.preprocessing.size)
 
     def load_weights(self, state: Mapping[str, Tensor], path: PathLike) -> None:
         """Through the library, which knows the names that each of its releases gave to the layers."""

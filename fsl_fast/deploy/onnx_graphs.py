@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fsl_fast import __version__
 from fsl_fast.backbones import VECTOR, Backbone, Feature
-from fsl_fast.backbones.native import Description
+from fsl_fast.backbones.description import Description
 from fsl_fast.classifier.decision import Decision
 from fsl_fast.classifier.file import Classifier, kept_features
 from fsl_fast.common.errors import InputError
@@ -32,6 +32,7 @@ from fsl_fast.ops import Episodes
 from fsl_fast.runtime import mix_ridge
 from fsl_fast.runtime.decision import Verdict
 from fsl_fast.runtime.features import stages_read
+from fsl_fast.runtime.networks import is_transformer
 from fsl_fast.runtime.onnx_model import FORMAT
 
 Feeds = dict[str, np.ndarray]
@@ -84,7 +85,7 @@ class Embedder:
         # A user's module may have hooks or settings that only a trace would show.
         as_named = not any(isinstance(one, Backbone) and one.has_unstated_settings for one in backbone.modules())
         description = backbone.describe_for_engine(size) if one_pass and as_named and backbone.may_suit_engine else None
-        if description and onnx_transformer.can_write(description.spec):
+        if description and is_transformer(description.spec) and onnx_transformer.can_write(description.spec):
             return self._written(description)
         blank = {"pixels": torch.zeros(2, 3, size, size, dtype=torch.uint8)}
         return trace("model", backbone, self.extract, blank, self.names)

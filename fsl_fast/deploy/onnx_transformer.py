@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from fsl_fast.backbones.native import Description
+from fsl_fast.backbones.description import Description
 from fsl_fast.deploy.onnx_arrays import Graph, Recorded
 from fsl_fast.images import Preprocessing
 from fsl_fast.runtime.transformer import BlockSpec, LinearSpec, NormSpec, TransformerSpec

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fsl_fast import backbones, ops
 from fsl_fast.backbones import VECTOR, Backbone, Feature
-from fsl_fast.backbones.native import Description, NativePass
+from fsl_fast.backbones.description import Description
+from fsl_fast.backbones.native import NativePass
 from fsl_fast.common.memory import in_halves
 from fsl_fast.common.progress import bar
 from fsl_fast.common.team import ALONE, Team

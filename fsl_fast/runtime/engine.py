@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +59,42 @@ class Linear(NamedTuple):
     bias: np.ndarray
 
 
+class Layer(NamedTuple):
+    """As in csrc/engine/engine.h."""
+
+    kind: int
+    height: int
+    width: int
+    channels: int
+    input: int
+    gate: int
+    skip: int
+    size: int
+    stride: int
+    padding: int
+    groups: int
+    tile: int
+    packed: np.ndarray
+    weight: np.ndarray
+    origin: np.ndarray
+    bias: np.ndarray
+    eps: float
+    function: int
+    coefficients: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+
+class Layers(tuple[Layer, ...]):
+    """A network's, which are made ready for the extension only once."""
+
+    @cached_property
+    def capsules(self) -> list[Any]:
+        return [_capsule(list(layer)) for layer in self]
+
+
 class Rotation(NamedTuple):
     """Rotary positions, as `attention` in csrc/engine/engine.h takes them."""
 
@@ -71,11 +107,15 @@ NO_ROTATION = Rotation(np.empty((0, 0, 0), np.float32), False)
 
 def call(build: str, kernel: str, threads: Threads, *arguments: Any) -> None:
     """Run a kernel of csrc/engine/engine.h, which fills the array that comes last."""
-    getattr(extension.engines[build], kernel)(*threads, *_capsules(arguments))
+    getattr(extension.engines[build], kernel)(*threads, *map(_capsule, arguments))
 
 
-def _capsules(arguments: tuple[Any, ...]) -> list[Any]:
-    return [a.__dlpack__() if type(a) is np.ndarray else _capsules(a) if type(a) is Linear else a for a in arguments]
+def _capsule(argument: Any) -> Any:
+    if (kind := type(argument)) is np.ndarray:
+        return argument.__dlpack__()
+    if kind is Linear or kind is list:
+        return [*map(_capsule, argument)]
+    return argument.capsules if kind is Layers else argument
 
 
 def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
@@ -106,6 +146,11 @@ class Engine:
         shape = self.run("packed_shape", *weight.shape, np.zeros(3, np.int64))
         factors = np.ones(len(weight), np.float32) if factors is None else factors
         return self.run("pack", np.ascontiguousarray(weight), factors, aligned(tuple(shape), np.uint32))
+
+    def pack_points(self, filters: np.ndarray, factors: np.ndarray, tile: int) -> np.ndarray:
+        """`filters [outputs,3,3,inputs]`, for Winograd's method."""
+        panels, *rest = self.run("packed_shape", len(filters), filters.shape[3], np.zeros(3, np.int64))
+        return self.run("pack_points", filters, factors, tile, aligned((panels * (tile + 2) ** 2, *rest), np.uint32))
 
     def layer(self, weight: np.ndarray, bias: np.ndarray, norm: Norm = NO_NORM, factors: Any = None) -> Linear:
         """x -> factors * (norm(x) weight^T + bias)"""

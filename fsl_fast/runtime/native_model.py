@@ -22,8 +22,8 @@ from fsl_fast.runtime import mix_ridge
 from fsl_fast.runtime.decision import Calibration, Verdict
 from fsl_fast.runtime.engine import Engine, choose_engine, own_threads
 from fsl_fast.runtime.features import described, stages_read
+from fsl_fast.runtime.networks import build_network
 from fsl_fast.runtime.predictor import BatchOutcome, NeedsTorch
-from fsl_fast.runtime.transformer import Transformer
 
 HEADS = ("mix-ridge", "transductive-mix-ridge")  # they score a single image alike
 FEATURES = tuple(mix_ridge.PRIORS)  # the vector is the first
@@ -53,8 +53,8 @@ class NativeModel:
         self.classes = np.array(description["support"]["classes"])
         self.decoding = Decoding.stated_in(description["settings"])
         self.preprocessing = Preprocessing(**description["preprocessing"])
-        self.network = Transformer(description["engine"], lambda name: tensor(_stored_name(name)), engine)
-        self.stages = stages_read(FEATURES, len(self.network.blocks))
+        self.network = build_network(description["engine"], lambda name: tensor(_stored_name(name)), engine)
+        self.stages = stages_read(FEATURES, self.network.depth)
         self.fitted = {name: tensor(f"fitted.{name}") for name in ("origin", "weight", "bias")}
         calibration = Calibration.from_stored(description["calibration"])
         self.verdict = Verdict(calibration, tensor("support.0"), tensor("support.labels"))
@@ -75,7 +75,7 @@ class NativeModel:
         with self._blaming_the_file():
             images = self.preprocessing.normalised(pixels[None])
             vectors, found = self.network.run(images, self.stages, own_threads(threads))
-            stages = [found.get(place) for place in range(len(self.network.blocks))]
+            stages = [found.get(place) for place in range(self.network.depth)]
             features = [feature.read(stages) if feature.reach else vectors for feature in FEATURES]
             return self.verdict(mix_ridge.score(self.fitted, features), vectors)
 

@@ -91,7 +91,7 @@ class Transformer:
             layers = linear(mlp["up"]), values, mlp["activation"], linear(mlp["down"])
             return Block(one["heads"], linear(one["inner"]), linear(one["outer"]), layers)
 
-        self.spec, self.engine = spec, engine
+        self.spec, self.engine, self.depth = spec, engine, len(spec["blocks"])
         filters = tensor(spec["patches"])
         self.side, self.start = filters.shape[2], tensor(spec["start"])
         self.filters = engine.pack(filters.transpose(0, 2, 3, 1).reshape(len(filters), -1))

@@ -35,7 +35,7 @@ void write_bytes(const Bytes& bytes) {
 
 struct Request {
   std::list<Bytes> tensors;
-  std::list<std::vector<In<2>>> lists;
+  std::list<std::shared_ptr<void>> lists;
   std::string refusal;
 
   template <class T>
@@ -58,10 +58,15 @@ struct Request {
   void read(Linear& layer) {
     read(layer.gamma), read(layer.beta), read(layer.eps), read(layer.weight), read(layer.bias);
   }
-  void read(List<In<2>>& list) {
-    std::vector<In<2>>& views = lists.emplace_back(next<Index>());
-    for (In<2>& view : views) read(view);
-    list = {views.data(), Index(views.size())};
+  void read(Layer& layer) {
+    std::apply([&](auto&... fields) { (read(fields), ...); }, std::tie(FSL_LAYER_FIELDS(layer)));
+  }
+  template <class T>
+  void read(List<T>& list) {
+    const auto items = std::make_shared<std::vector<T>>(next<Index>());
+    for (T& item : *items) read(item);
+    list = {items->data(), Index(items->size())};
+    lists.push_back(items);
   }
   template <class T, int N>
   void read(View<T, N>& view) {
