@@ -1,4 +1,4 @@
-// A first search in 16-bit integers, of which AVX-512 VNNI multiplies twice as many as of floats. It names a few
+// A first search in 16-bit integers, of which x86 multiplies up to twice as many as of floats. It names a few
 // candidates for each query descriptor, and bounds the cosine of every other one. In 8 bits the bound would be wider
 // than the gaps between real descriptors, and would exclude nothing.
 #pragma once
@@ -21,6 +21,10 @@ FSL_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
 #ifdef __AVX512F__
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // so that the rest needs no more than AVX-512F
   return sums;
+#elif defined(__AVX2__) && FSL_VECTOR_BYTES == 32
+  Ints products;  // in assembly, GCC keeps a tile in its 16 registers
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+  return sums;
 #else
   return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif
@@ -34,7 +38,8 @@ class Screen {
 #ifdef __AVX512F__
     if (!__builtin_cpu_supports("avx512vnni")) return false;
 #endif
-    return kLanes<float> == 16 && 64 * (k + kSpare) <= candidates && candidates <= 1 << 16 && channels <= 256;
+    const Index fewest = (channels < 256 ? 64 : 20) * (k + kSpare);  // a candidate costs about that many others
+    return kLanes<float> >= 8 && fewest <= candidates && candidates <= 1 << 16 && channels <= 1024;
   }
 
   Screen(const Descriptor* queries, Index count, Index channels, Index k)
@@ -76,10 +81,10 @@ class Screen {
   }
 
  private:
-  static constexpr int kVectors = 4;
+  static constexpr int kVectors = kLanes<float> == 16 ? 4 : 2;
   static constexpr Index kPanel = kVectors * kLanes<float>, kBlockPairs = 1 << 16;
   static constexpr float kUnit = 32760;      // leaves room for a norm that was rounded down
-  static constexpr float kRounding = 2e-6f;  // of float32, and the product of two descriptors' errors
+  static constexpr float kRounding = 4e-6f;  // of float32, and the product of two descriptors' errors
 
   std::int32_t rank(Index query, Index j) const {
     return ranks_[query / kLanes<float> * kept_ + j][query % kLanes<float>];

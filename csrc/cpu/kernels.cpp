@@ -15,7 +15,9 @@
 #include "cpu/prototype_logits.h"
 #include "cpu/resize.h"
 #include "cpu/ridge_logits.h"
+#include "cpu/row_products.h"
 #include "cpu/sgd_logits.h"
+#include "cpu/tim_logits.h"
 #include "cpu/transduce.h"
 
 namespace fsl {
@@ -31,6 +33,10 @@ extern const Kernels FSL_TABLE = {
     .logistic_logits = logistic_logits,
     .ridge_logits = ridge_logits,
     .sgd_logits = sgd_logits,
+    .tim_logits = tim_logits,
+    .row_products = row_products,
+    .row_sums = row_sums,
+    .row_gram = row_gram,
     .conv3x3 = conv3x3,
     .conv3x3_weight_gradient = conv3x3_weight_gradient,
     .bn_pool_relu = bn_pool_relu,

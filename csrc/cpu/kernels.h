@@ -37,6 +37,14 @@ struct Kernels {
   void (*sgd_logits)(Pool, In<2> features, Episodes, View<const Index, 1> seeds, View<const double, 3> start,
                      View<const Index, 3> order, bool cosine, Index epochs, Index batch, double lr, double momentum,
                      double dampening, double weight_decay, Out<3> logits);
+  // `alpha` is the order of both entropies: 1 for Shannon's.
+  void (*tim_logits)(Pool, In<2> features, Episodes, Index steps, double lr, double temperature, double labelled,
+                     double marginal, double conditional, double alpha, bool cosine, Out<3> logits);
+  // Of x = features[rows] - origins, where `origins` may have no rows: vectors x^T and |x|^2, and weights x.
+  void (*row_products)(Pool, In<2> features, View<const Index, 2> rows, In<3> vectors, In<2> origins, Out<3> products,
+                       Out<2> squares);
+  void (*row_sums)(Pool, In<2> features, View<const Index, 2> rows, In<3> weights, In<2> origins, Out<3> sums);
+  void (*row_gram)(Pool, In<2> features, View<const Index, 2> rows, Out<3> gram);
   // Maps are [B,H,W,C] and `weight` is [K,3,3,C]. `transposed` makes the input's gradient from the output's. `bias`
   // and `skip` may be empty.
   void (*conv3x3)(Pool, In<4> x, In<4> weight, bool transposed, In<1> bias, In<4> skip, double slope, bool pooled,
@@ -65,6 +73,10 @@ struct Kernels {
     visit("logistic_logits", logistic_logits);
     visit("ridge_logits", ridge_logits);
     visit("sgd_logits", sgd_logits);
+    visit("tim_logits", tim_logits);
+    visit("row_products", row_products);
+    visit("row_sums", row_sums);
+    visit("row_gram", row_gram);
     visit("conv3x3", conv3x3);
     visit("conv3x3_weight_gradient", conv3x3_weight_gradient);
     visit("bn_pool_relu", bn_pool_relu);

@@ -3,6 +3,7 @@
 
 #include "checks.h"
 #include "cpu/classes.h"
+#include "cpu/row_products.h"
 
 namespace fsl {
 namespace {
@@ -12,38 +13,6 @@ constexpr Index kPrototypeSpan = 1024;
 
 // How much larger than a squared distance the terms of its expansion may be: three bits of precision.
 constexpr float kCancellationLimit = 8;
-
-// Two queries, less `origin` if Centred, times themselves and times `Count` of the vectors from `first` on.
-// `rows` goes on with three that will be needed soon, and are fetched meanwhile: no hardware can guess where they lie.
-// Registers: 12 sums, 2 queries, 1 vector.
-template <bool Centred, int Count>
-FSL_INLINE void prototype_tile(const float* const (&rows)[5], const float* origin, const Matrix<float>& vectors,
-                               Index first, float (&squares)[2], const Matrix<float>& products) {
-  Floats sums[Count][2] = {}, own[2] = {};
-  const float* vector = vectors[first];
-  const auto step = [&](Index d, auto lanes) FSL_INLINE_LAMBDA {
-    Floats a = load(rows[0] + d, lanes), b = load(rows[1] + d, lanes);
-    if constexpr (Centred) {
-      const Floats o = in_register(load(origin + d));
-      a -= o, b -= o;
-    }
-    own[0] += a * a, own[1] += b * b;
-    FSL_UNROLL
-    for (int c = 0; c < Count; ++c) {
-      const Floats v = in_register(load(vector + c * vectors.stride + d));
-      sums[c][0] += a * v, sums[c][1] += b * v;
-    }
-  };
-  across_lines(vectors.columns, step, [&](Index d) {
-    __builtin_prefetch(rows[2] + d), __builtin_prefetch(rows[3] + d), __builtin_prefetch(rows[4] + d, 0, 2);
-  });
-  FSL_UNROLL
-  for (int j = 0; j < 2; ++j) {
-    squares[j] = sum_lanes(own[j]);
-    FSL_UNROLL
-    for (int c = 0; c < Count; ++c) products[j][first + c] = sum_lanes(sums[c][j]);
-  }
-}
 
 [[gnu::noinline]] float squared_distance(const float* a, const float* b, Index n) {
   return sum_across<float>(n, [=](Index d, auto lanes) {
@@ -57,12 +26,11 @@ FSL_INLINE void prototype_tile(const float* const (&rows)[5], const float* origi
 template <bool Cosine>
 void score_prototypes(In<2> features, const Episodes& episodes, Index e, Range part, Matrix<float>& means,
                       Matrix<float>& offsets, Out<3> logits, Out<2> norms) {
-  constexpr int kAtOnce = 5;
   const Index ways = episodes.ways, width = features.shape[1], count = part.size();
   const Index* query = episodes.query.at(e, part.begin);
   const Index* next_support = episodes.support.at(min(e + 1, episodes.count() - 1));
   const Classes classes(episodes, e);
-  const Matrix<float>&vectors = Cosine ? means : offsets, products(2, ways);
+  const Matrix<float>&vectors = Cosine ? means : offsets, products(kDotRows, ways);
   const Buffer<float> vector_squares(ways);
   const Buffer<double> totals(count * ways), query_norms(Cosine ? count : 0), class_norms(Cosine ? ways : 0);
 
@@ -76,17 +44,14 @@ void score_prototypes(In<2> features, const Episodes& episodes, Index e, Range p
       if constexpr (Cosine) class_norms[c] += vector_squares[c];
     }
 
-    const auto row = [&](Index q) { return features.at(query[min(q, count - 1)], first); };
-    for (Index q = 0; q < count; q += 2) {
-      const float* const rows[] = {row(q), row(q + 1), row(q + 2), row(q + 3),
-                                   features.at(next_support[min(q / 2, episodes.items() - 1)], first)};
-      float squares[2] = {};
-      // The first prototype's offset is zero, and is skipped unless it is the only one.
-      for (Index c = !Cosine && ways > 1; c < ways; c += kAtOnce)
-        with_constant<kAtOnce>(ways - c, [&]<int Count>() FSL_INLINE_LAMBDA {
-          prototype_tile<!Cosine, Count>(rows, means[0], vectors, c, squares, products);
-        });
-      for (Index j = 0; j < min<Index>(2, count - q); ++j) {
+    for (Index q = 0; q < count; q += kDotRows) {
+      const float* rows[2 * kDotRows + 1];
+      for (Index j = 0; j < 2 * kDotRows; ++j) rows[j] = features.at(query[min(q + j, count - 1)], first);
+      rows[2 * kDotRows] = features.at(next_support[min(q / kDotRows, episodes.items() - 1)], first);
+      float squares[kDotRows];
+      // The first prototype's offset is zero, and is skipped.
+      dot_rows<!Cosine>(rows, means[0], {vectors[0], ways, vectors.stride, 1}, columns, !Cosine, squares, products);
+      for (Index j = 0; j < min<Index>(kDotRows, count - q); ++j) {
         if constexpr (Cosine) query_norms[q + j] += squares[j];
         for (Index c = 0; c < ways; ++c) {
           const double terms = double(squares[j]) + vector_squares[c], expanded = terms - 2 * products[j][c];

@@ -16,11 +16,14 @@ from fsl_fast.common.parts import Part
 from fsl_fast.common.provenance import is_outside
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.dispatch import is_exporting
-from fsl_fast.ops.episodes import gather, in_chunks
+from fsl_fast.ops.episodes import gather, in_chunks, membership, score_dtype
+from fsl_fast.ops.rows import reads_in_place
 
 Features = Sequence[Tensor]  # a tensor for each of a head's `needs`, a row an image
 Fitted = dict[str, Tensor]
 Shapes = Sequence[tuple[int, ...]]
+
+CACHE_MARGIN = 8  # chunks this much smaller than memory would allow stay in a CPU's cache for a solver's passes
 
 
 class Head(Part):
@@ -116,9 +119,32 @@ class VectorHead(Head):
             known, unknown = gather(vectors, support[part]), gather(vectors, query[part])
             return self.solve(known, labels[part], ways, unknown).to(known.dtype)
 
-        # Smaller chunks than memory would allow, so that a solver's passes over them stay in a CPU's cache.
-        margin = 8 if vectors.device.type == "cpu" else 1
+        margin = CACHE_MARGIN if vectors.device.type == "cpu" else 1
         return in_chunks(score, support, query, margin * max(vectors.shape[1], support.shape[1] + query.shape[1]))
+
+
+class RowHead(Head):
+    """A head that is a few passes of `ops.rows` over an episode's vectors, made for many episodes at once."""
+
+    def solve(self, vectors: Tensor, support: Tensor, members: Tensor, query: Tensor) -> Tensor:
+        """From the bank [M,D], its rows [E,S], their `membership` [E,ways,S] and its rows [E,Q] -> [E,ways,Q]"""
+        raise NotImplementedError
+
+    def numbers_a_row(self, vectors: Tensor, episodes: Episodes) -> int:
+        """That `solve` holds for each of an episode's images."""
+        rows = episodes.support.shape[1] + episodes.query.shape[1]
+        return 8 * episodes.ways * (1 + vectors.shape[1] // rows) if reads_in_place(vectors) else vectors.shape[1]
+
+    def forward(self, bank: Features, episodes: Episodes) -> Tensor:
+        (vectors,) = bank
+        episodes = episodes.over(vectors)
+        support, labels, query, ways = episodes.arguments
+
+        def score(part: slice) -> Tensor:
+            members = membership(labels[part], ways).to(score_dtype(vectors))
+            return self.solve(vectors, support[part], members, query[part]).mT
+
+        return in_chunks(score, support, query, self.numbers_a_row(vectors, episodes))
 
 
 def nearest(distances: Tensor, count: int) -> Tensor:

@@ -12,6 +12,7 @@ from fsl_fast.heads.base import Features, Fitted, Head
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import gather, in_chunks, membership
 from fsl_fast.ops.linear_head import in_solver_dtype
+from fsl_fast.ops.rows import inverse_lengths, row_products
 
 
 class FRN(Head):
@@ -27,17 +28,19 @@ class FRN(Head):
         self.penalty = penalty
 
     def basis(self, descriptors: Tensor) -> Tensor:
-        """B [min(n,C),C] such that the error of q is |q|^2 - |Bq|^2, which spares the reconstruction itself.
+        """B [...,min(n,C),C] such that the error of q is |q|^2 - |Bq|^2, which spares the reconstruction itself.
 
         Along an axis of the descriptors with variance v, ridge regression leaves the share ridge / (v + ridge) of q.
+        So the square of B is v (v + 2 ridge) / (v + ridge)^2 there.
         """
-        count, channels = descriptors.shape
+        count, channels = descriptors.shape[-2:]
         rows, ridge = descriptors.double(), self.penalty * count / channels
         if count > channels:
             rows = torch.linalg.qr(rows, mode="r").R
-        variances, axes = torch.linalg.eigh((rows @ rows.T).nan_to_num())
-        variances = variances.clamp(min=0)
-        return ((axes * (variances + 2 * ridge).sqrt() / (variances + ridge)).T @ rows).to(descriptors.dtype)
+        shift = ridge * torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
+        gram = rows @ rows.mT + shift
+        mixture = torch.linalg.solve_ex(gram, torch.linalg.cholesky_ex(gram + shift).L).result
+        return (mixture.mT @ rows).to(descriptors.dtype)
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
         descriptors = unit(support[0])
@@ -49,8 +52,26 @@ class FRN(Head):
         return (torch.stack(rebuilt, 2) - descriptors.square().sum(2, keepdim=True)).mean(1)
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
-        # An eigendecomposition is the less work, but a GPU would make the host wait for each one.
-        return super().forward(bank, episodes) if bank[0].is_cpu else self.by_inverses(bank[0], episodes)
+        maps, ways = bank[0], episodes.ways
+        if not maps.is_cpu:  # there a few large systems take less time than many small ones
+            return self.by_inverses(maps, episodes)
+        episodes = episodes.over(maps, "maps", "M,H,W,C")
+        if episodes.fewest_shots * ways != episodes.support.shape[1]:
+            return super().forward(bank, episodes)
+        positions, channels = maps.shape[1] * maps.shape[2], maps.shape[3]
+        by_class = episodes.support.gather(1, episodes.labels.argsort(dim=1, stable=True))
+
+        def score(part: slice) -> Tensor:
+            known = unit(gather(maps, by_class[part]))
+            bases = self.basis(known.view(len(known), ways, episodes.fewest_shots * positions, channels))
+            errors = []
+            for descriptors in maps.flatten(1, 2).unbind(1):
+                products, squares = row_products(descriptors, episodes.query[part], bases.flatten(1, 2))
+                rebuilt = products.square().unflatten(1, bases.shape[1:3]).sum(2)
+                errors.append((rebuilt - squares) * inverse_lengths(squares).square())
+            return torch.stack(errors).mean(0).mT
+
+        return in_chunks(score, episodes.support, episodes.query, positions * channels)
 
     def by_inverses(self, maps: Tensor, episodes: Episodes) -> Tensor:
         """Of q, ridge regression on a class's descriptors S leaves (S^T S / ridge + I)^-1 q."""

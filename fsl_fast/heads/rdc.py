@@ -8,10 +8,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fsl_fast.common.arrays import squared_distances, unit
+from fsl_fast.common.arrays import unit
 from fsl_fast.common.options import Count
 from fsl_fast.heads.base import Features, Fitted, VectorHead, nearest
 from fsl_fast.ops.episodes import class_means, membership
+from fsl_fast.ops.rows import inverse_lengths
+
+ROUNDS = 3
+LIFT = 1e-5  # of the trace, added to each eigenvalue so that the iteration's columns stay independent
+TOLERANCE = 1e-4  # of an eigenvector's residual, relative to its value
 
 
 def _reciprocal(distances: Tensor, k: int) -> Tensor:
@@ -20,11 +25,43 @@ def _reciprocal(distances: Tensor, k: int) -> Tensor:
     return (near & near.mT).to(distances.dtype)
 
 
+def _leading(matrices: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The eigenvalues [...,1,count] of the largest size, and their vectors."""
+    values, vectors = torch.linalg.eigh(matrices.nan_to_num())
+    order = values.abs().argsort(descending=True)[..., None, :count]
+    return values[..., None, :].gather(-1, order), vectors.take_along_dim(order, -1)
+
+
+def _iterated(points: Tensor, count: int) -> Tensor | None:
+    """The leading eigenvectors of tanh(X^T X) by subspace iteration, or None if that has not found them.
+
+    The matrix is near X^T X, so they are near the span of the points, which is therefore where it starts.
+    """
+    matrix, chance = (points.T @ points).tanh_(), torch.Generator().manual_seed(0)
+    basis = torch.cat([points.T, torch.randn(len(matrix), count, generator=chance, dtype=points.dtype)], 1)
+    lift = LIFT * matrix.trace().item()
+    for _ in range(ROUNDS):
+        basis = torch.addmm(basis, matrix, basis, beta=lift)
+        factor = torch.linalg.cholesky_ex((precise := basis.double()).T @ precise, upper=True).L
+        basis = torch.linalg.solve_triangular(factor, precise, upper=True, left=False).to(points.dtype)
+    image = matrix @ basis
+    values, mixture = (x.to(points.dtype) for x in _leading((basis.T @ image).double(), count))
+    vectors = basis @ mixture
+    errors = (image @ mixture - values * vectors).norm(dim=0) / values.abs()
+    return vectors if ((errors < TOLERANCE) & ((vectors.norm(dim=0) - 1).abs() < TOLERANCE)).all() else None
+
+
 def _subspace(points: Tensor, dimensions: int) -> Tensor:
     """[n,D] on the leading singular vectors of tanh(X^T X). One episode at a time, since that matrix is D x D."""
+    few = (
+        points.is_cpu
+        and points.dtype == torch.float32
+        and dimensions < len(points) <= points.shape[1] * 2 // 3 - dimensions
+    )
+    if few and (vectors := _iterated(points, dimensions)) is not None:
+        return points.double() @ vectors.double()
     points = points.double()  # a few sparse points leave so many eigenvalues at zero that float32 does not converge
-    values, vectors = torch.linalg.eigh((points.T @ points).tanh().nan_to_num())
-    return points @ vectors[:, values.abs().argsort(descending=True)[:dimensions]]
+    return points @ _leading((points.T @ points).tanh(), dimensions)[1]
 
 
 class RDC(VectorHead):
@@ -38,8 +75,12 @@ class RDC(VectorHead):
 
     def calibrate(self, points: Tensor) -> Tensor:
         """[E,n,n]: the mean of the Euclidean distance and the Jaccard distance between two points' neighbourhoods."""
-        points = unit(points.double())  # a root of a small squared distance magnifies its rounding
-        distances = squared_distances(points, points).sqrt()
+        points = points.double()  # a root of a small squared distance magnifies its rounding
+        products = points @ points.mT
+        scales = inverse_lengths(products.diagonal(dim1=1, dim2=2))[:, None]
+        cosines = products * scales * scales.mT
+        squares = cosines.diagonal(dim1=1, dim2=2)[:, None]
+        distances = (squares + squares.mT - 2 * cosines).clamp(min=0).sqrt()
         distances.diagonal(dim1=1, dim2=2).fill_(-1e-12)  # a point is its own nearest, even beside its copies
         wide, narrow = _reciprocal(distances, self.k), _reciprocal(distances, self.k // 2)
         mostly_inside = 3 * wide @ narrow > 2 * narrow.sum(-1)[:, None]

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fsl_fast.common.arrays import squared_distances, unit
-from fsl_fast.heads.base import Features, Fitted, VectorHead
+from fsl_fast.heads.base import Features, Fitted, RowHead
 from fsl_fast.ops.episodes import class_means
+from fsl_fast.ops.rows import inverse_lengths, row_products, row_sums
 
 
-class SimpleShot(VectorHead):
+class SimpleShot(RowHead):
     """The nearest mean of unit vectors, centred on the support: a model does not keep the paper's source mean."""
 
     exports_episodes = True
@@ -30,5 +31,22 @@ class SimpleShot(VectorHead):
         points, prototypes = unit(queries[0] - fitted["origin"]), fitted["prototypes"]
         return points @ unit(prototypes).mT if self.metric == "cosine" else -squared_distances(points, prototypes)
 
-    def solve(self, support: Tensor, labels: Tensor, ways: int, queries: Tensor) -> Tensor:
-        return self.score(self.fit([support], labels, ways), [queries])
+    def solve(self, vectors: Tensor, support: Tensor, members: Tensor, query: Tensor) -> Tensor:
+        shots = members.sum(2, keepdim=True)
+        origin = (
+            row_sums(vectors, support, members.sum(1, keepdim=True) / shots.sum(1, keepdim=True))
+            if self.centre
+            else None
+        )
+        scales = inverse_lengths(row_products(vectors, support, origin=origin)[1])
+        prototypes = row_sums(vectors, support, members / shots * scales, origin)
+        products, squares = row_products(vectors, query, prototypes, origin)
+        return unit_scores(products, squares, prototypes, cosine=self.metric == "cosine")
+
+
+def unit_scores(products: Tensor, squares: Tensor, prototypes: Tensor, cosine: bool) -> Tensor:
+    """From `row_products`: the cosines [E,ways,Q], or less the squared distances of the queries at unit length."""
+    scales, lengths = inverse_lengths(squares), torch.linalg.vector_norm(prototypes, dim=2, keepdim=True).square()
+    if cosine:
+        return products * scales * inverse_lengths(lengths)
+    return (2 * products * scales - squares * scales.square() - lengths).clamp(max=0)

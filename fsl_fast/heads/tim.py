@@ -13,11 +13,20 @@ from torch import Tensor
 from fsl_fast.common.arrays import unit
 from fsl_fast.common.options import Positive
 from fsl_fast.heads.base import Features, Fitted, VectorHead
+from fsl_fast.ops import Episodes, native
+from fsl_fast.ops.cpu.launching import prepare
 from fsl_fast.ops.episodes import class_means, membership
+from fsl_fast.ops.limits import ROUNDS
+from fsl_fast.ops.rows import reads_in_place
 
 Metric = Literal["cosine", "euclidean"]
 BETAS, EPS = (0.9, 0.999), 1e-8  # Adam's
 FLOOR = 1e-12
+
+
+def entropy_slope(p: Tensor, order: float) -> Tensor:
+    """dH/dp, up to a constant, which no softmax sees."""
+    return -(p + FLOOR).log() if order == 1 else (p + FLOOR) ** (order - 1) * (order / (1 - order))
 
 
 class TIM(VectorHead):
@@ -44,9 +53,9 @@ class TIM(VectorHead):
         self.steps, self.lr, self.temperature, self.metric = steps, lr, temperature, metric
         self.labelled, self.marginal, self.conditional = labelled, marginal, conditional
 
-    def entropy_slope(self, p: Tensor, shots: float) -> Tensor:
-        """dH/dp, up to a constant, which no softmax sees."""
-        return -(p + FLOOR).log()
+    def order(self, shots: float) -> float:
+        """Of both entropies. Tsallis's of order 1 is Shannon's."""
+        return 1.0
 
     def logits(self, prototypes: Tensor, points: Tensor) -> Tensor:
         if self.metric == "cosine":
@@ -55,9 +64,10 @@ class TIM(VectorHead):
 
     def gradient(self, prototypes: Tensor, points: Tensor, members: Tensor) -> Tensor:
         ways, size = members.shape[1:]
+        order = self.order(size / ways)
         known, beliefs = self.logits(prototypes, points).softmax(1).tensor_split([size], 2)
-        slopes = self.conditional * self.entropy_slope(beliefs, size / ways)
-        slopes -= self.marginal * self.entropy_slope(beliefs.mean(2, keepdim=True), size / ways)
+        slopes = self.conditional * entropy_slope(beliefs, order)
+        slopes -= self.marginal * entropy_slope(beliefs.mean(2, keepdim=True), order)
         slopes -= (slopes * beliefs).sum(1, keepdim=True)
         by_logit = torch.cat([(known - members) * (self.labelled / size), beliefs * slopes / beliefs.shape[2]], 2)
         by_logit *= self.temperature
@@ -72,6 +82,17 @@ class TIM(VectorHead):
 
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
         return self.logits(fitted["prototypes"], unit(queries[0])).mT
+
+    @torch.no_grad()
+    def forward(self, bank: Features, episodes: Episodes) -> Tensor:
+        """csrc/cpu/tim_logits.h is `solve` on a thread for each episode. A subclass may have changed the steps."""
+        if not (type(self) in (TIM, AlphaTIM) and reads_in_place(bank[0]) and 0 <= self.steps <= ROUNDS):
+            return super().forward(bank, episodes)
+        vectors, indices, logits = prepare(bank[0], *episodes.over(bank[0]).arguments)
+        order = self.order(episodes.support.shape[1] / episodes.ways)
+        numbers = self.lr, self.temperature, self.labelled, self.marginal, self.conditional, order
+        native.call("tim_logits", vectors, indices, self.steps, *map(float, numbers), self.metric == "cosine", logits)
+        return logits
 
     @torch.no_grad()
     def solve(self, support: Tensor, labels: Tensor, ways: int, queries: Tensor) -> Tensor:
@@ -105,8 +126,5 @@ class AlphaTIM(TIM):
         super().__init__(steps=steps, lr=lr, temperature=temperature, conditional=1.0, metric=metric)
         self.alpha = alpha
 
-    def entropy_slope(self, p: Tensor, shots: float) -> Tensor:
-        alpha = self.alpha or min(7.0, 2 + 1.25 * (shots - 1))
-        if alpha == 1:
-            return super().entropy_slope(p, shots)
-        return (p + FLOOR) ** (alpha - 1) * (alpha / (1 - alpha))
+    def order(self, shots: float) -> float:
+        return self.alpha or min(7.0, 2 + 1.25 * (shots - 1))

@@ -138,7 +138,8 @@ def score_dtype(bank: Tensor) -> torch.dtype:
 
 
 def gather(bank: Tensor, rows: Tensor) -> Tensor:
-    return bank[rows].to(score_dtype(bank))
+    # Indexing copies number by number, and this row by row.
+    return bank.index_select(0, rows.flatten()).unflatten(0, rows.shape).to(score_dtype(bank))
 
 
 def rows_in_use(support: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Tensor]:

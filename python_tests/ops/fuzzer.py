@@ -11,8 +11,9 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from fsl_fast import InputError, ops
+from fsl_fast import InputError, heads, ops
 from fsl_fast.ops import cpu, dispatch, native
+from fsl_fast.ops.rows import row_gram, row_products, row_sums
 from python_tests.ops import plain
 from python_tests.ops.cases import lay_out, relative_error
 
@@ -88,6 +89,26 @@ def solver(draw):
     return lambda x: solve(x, episodes, **options), [draw.values(rows, width)]
 
 
+def tim_logits(draw):
+    (episodes, rows), metric = draw.episodes(), draw.choice(["euclidean", "cosine"])
+    head = heads.create("alpha-tim", alpha=draw.choice([1, 0.5, 3]), steps=draw.randint(0, 3), metric=metric)
+    return lambda x: head([x], episodes), [draw.values(rows, draw.choice(SIZES[3:]))]
+
+
+def row_kernels(draw):
+    (episodes, rows), width, k = draw.episodes(), draw.choice([*SIZES, 100]), draw.choice(SIZES[:12])
+    places, centred = episodes.query, draw.flip()
+
+    @torch.no_grad()
+    def run(bank, vectors, weights, origin):
+        origin = origin if centred else None
+        found = *row_products(bank, places, vectors, origin), row_sums(bank, places, weights, origin)
+        return torch.cat([one.flatten() for one in (*found, row_gram(bank, places))])
+
+    others = (k, width), (k, places.shape[1]), (1, width)
+    return run, [draw.values(rows, width), *(draw.values(len(places), *shape) for shape in others)]
+
+
 def linear_bn_relu(draw):
     rows, training = draw.choice(SIZES), draw.flip()
     inputs, outputs = draw.choice([(130, 127), *[(draw.choice(SIZES), draw.choice(SIZES))] * 7])
@@ -137,6 +158,7 @@ def resize(draw):
 
 
 OPS = [prototype_logits, transduce, dn4_logits, solver, solver, linear_bn_relu, conv3x3, bn_pool_relu, resize]
+OPS += [tim_logits, row_kernels]
 
 
 def results_of(run, tensors):
@@ -174,6 +196,8 @@ def means_another_call(name, leaves, place, axis, size):
         optional = {"conv3x3": (3, 4), "bn_pool_relu": (4,), "bn_pool_relu_backward": (5,)}[name]
         near = abs(size - tensor.shape[axis]) <= 2  # an odd side is pooled down or up
         return (place in optional and axis == 0) or (pooled and tensor.ndim == 4 and axis in (1, 2) and near)
+    if name.startswith("row_"):
+        return (place, axis) == ((0, 1) if name == "row_gram" else (3, 0)) or (place, axis) == (0, 0)
     if name == "resize":
         return axis < 2
     if name == "transduce":
