@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +59,22 @@ class Backbone(Part):
         raise InputError(
             "The head 'tuned' scores with the classifier that an adapter trains: add `adapter='finetune'`."
         )
+
+    def features_digest(self, size: int) -> str:
+        """For the cache of its features at that size: the same whether that was asked for, or is its own."""
+        return (
+            self._digest_with(size=None)
+            if self.options.get("size") == size and hasattr(self, "preprocessing")
+            else self.digest()
+        )
+
+    def built(self) -> Backbone:
+        """Itself, unless it only stands for a network. See store/remembered.py."""
+        return self
+
+    def recall(self, question: str, answer: Callable[[], Any]) -> Any:
+        """The answer, which one that only stands for a network may know from an earlier job."""
+        return answer()
 
     def describe_for_engine(self, size: int | None) -> Description | None:
         """What `run` computes on images of that size, or of its own, if the engine has all the parts."""

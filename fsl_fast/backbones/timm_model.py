@@ -22,11 +22,13 @@ from fsl_fast.backbones.tracing import describe_convnet
 from fsl_fast.common.errors import InputError, out_of_memory
 from fsl_fast.common.files import PathLike
 from fsl_fast.common.options import Count, Fraction, as_list
+from fsl_fast.common.parts import evaluating
 from fsl_fast.images import Preprocessing
 from fsl_fast.runtime.features import EVERY_STAGE
 
 # Arguments of `timm.create_model` that are no part of an architecture. Some of them name files or downloads.
 NOT_ARCHITECTURE = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "device", "dtype")
+WRONG_SIZE = AssertionError, RuntimeError, ZeroDivisionError  # how timm fails on one
 INPUT_FIELDS = ("input_size", "fixed_input_size", "mean", "std")
 
 
@@ -62,11 +64,20 @@ def timm_model(
     extras = {
         key: value for key, value in described.get("model_args", {}).items() if not key.startswith(NOT_ARCHITECTURE)
     }
-    size = size or min(published["input_size"][-1], LARGEST_DEFAULT_SIZE)
-    if published["fixed_input_size"] or "img_size" in extras:
-        extras["img_size"] = size
+    own = published["input_size"][-1]
+
+    def create(side: int) -> Any:
+        sized = {"img_size": side} if published["fixed_input_size"] or "img_size" in extras else {}
+        return timm.create_model(name, pretrained, **{**extras, **sized, "num_classes": 0, "drop_rate": dropout})
+
+    network = None
     try:
-        network = timm.create_model(name, pretrained, **{**extras, "num_classes": 0, "drop_rate": dropout})
+        if size is None and own > LARGEST_DEFAULT_SIZE:
+            with suppress(*WRONG_SIZE):
+                network = create(LARGEST_DEFAULT_SIZE)
+            network = network if network is not None and _takes_default_size(network, published) else None
+        size = size or (own if network is None else LARGEST_DEFAULT_SIZE)
+        network = create(size) if network is None else network
     except Exception as error:  # the hub's clients share no base class of errors
         if out_of_memory(error):
             raise
@@ -81,13 +92,25 @@ def timm_model(
     return backbone
 
 
+def _takes_default_size(network: Any, published: Mapping[str, Any]) -> bool:
+    """Some have windows or branches that fit only their own, larger size."""
+    if hasattr(network, "set_input_size") or not (published["fixed_input_size"] or published.get("min_input_size")):
+        return True
+    with suppress(*WRONG_SIZE), evaluating(network):
+        network(torch.zeros(1, 3, LARGEST_DEFAULT_SIZE, LARGEST_DEFAULT_SIZE))
+        return True
+    return False
+
+
 def from_instance(network: Any, size: int | None) -> TimmModel:
     """It changes `network`: the classifier goes, and position embeddings are resized."""
     published = {**timm.models.PretrainedCfg().to_dict(), **network.pretrained_cfg}
     built_for = getattr(getattr(network, "patch_embed", None), "img_size", None)
     own = as_list(built_for or published["input_size"])[-1]
     resizable = published["fixed_input_size"] and hasattr(network, "set_input_size")
-    size = size or (own if published["fixed_input_size"] and not resizable else min(own, LARGEST_DEFAULT_SIZE))
+    if size is None:
+        keeps_own = own <= LARGEST_DEFAULT_SIZE or (published["fixed_input_size"] and not resizable)
+        size = own if keeps_own or not _takes_default_size(network, published) else LARGEST_DEFAULT_SIZE
     if resizable and size != own:
         network.set_input_size(img_size=(size, size))
     network.reset_classifier(0)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from fsl_fast.classifier.file import Support
 from fsl_fast.classifier.held_out import THINNINGS, thinned
+from fsl_fast.classifier.near_copies import class_sizes
+from fsl_fast.heads.base import LARGE_SUPPORT
 from fsl_fast.runtime.decision import Distances
 from fsl_fast.runtime.mix_ridge import standardise
 
@@ -22,6 +24,7 @@ DOUBT = 0.25  # imagined images, as many wrong as right, that join the held-out 
 ADAPTED_LEAD = 6.0  # in logits; an adapted network pulls its support apart, however hard the classes are
 FALSE_ALARMS = 0.025  # the share of familiar images that may be flagged
 LEAST_SPREAD = 0.1  # of log distances; two or three images cannot show theirs
+PROBES_AT_ONCE = 256
 ENOUGH_DISTANCES = 200  # over all the thinned supports of one size
 
 
@@ -98,6 +101,27 @@ def fit_novelty_thresholds(between: Tensor, labels: Tensor, seed: int) -> list[f
             comparable = rows[counts[labels[rows]] >= max(fewest, size / 2)]
             limits.append(_prediction_limit(between[comparable[:, None], rows].amin(1)))
         by_size[size] = statistics.geometric_mean(limits)
+    return [by_size[size] for size in sizes]
+
+
+def novelty_thresholds(vectors: Tensor, support: Support, seed: int) -> list[float]:
+    """`fit_novelty_thresholds` from the support's `vectors`. Of a large one, only some examples are held out."""
+    labels, rows = support.examples.labels.cpu(), support.examples.rows
+    if len(labels) <= LARGE_SUPPORT:
+        return fit_novelty_thresholds(distances_between_examples(vectors, support), labels, seed)
+    # The order within a class is that of the digests, and so as good as random: its first images are a thinned support.
+    counts, ranks = labels.bincount(), torch.cat([torch.arange(size) for size in class_sizes(labels)])
+    probes = (ranks < max(2, LARGE_SUPPORT // len(counts))).nonzero()[:, 0]
+    distances, groups, by_rank = Distances(vectors), support.groups.cpu(), []
+    for some in probes.split(PROBES_AT_ONCE):
+        to_images = distances(vectors[rows[some]]).cpu().masked_fill_(groups == some[:, None], torch.inf)
+        nearest = to_images.new_full((len(some), int(counts.max())), torch.inf)
+        by_rank.append(nearest.scatter_reduce_(1, ranks[groups].expand_as(to_images), to_images, "amin"))
+    within, fewest = torch.cat(by_rank).cummin(1).values, min(2, int(counts.max()))
+    sizes, by_size = counts.clamp(min=fewest).tolist(), {}
+    for size in set(sizes):
+        comparable = (ranks[probes] < size) & (counts[labels[probes]] >= max(fewest, size / 2))
+        by_size[size] = _prediction_limit(within[comparable, size - 1])
     return [by_size[size] for size in sizes]
 
 

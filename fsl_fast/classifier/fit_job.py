@@ -95,10 +95,7 @@ def fit_classifier(given: ClassifierOptions, X: Images, y: Labels | None) -> Cla
         return fitting.fit_adapted(model, adapter, views, images, names, settings)
     extractor = Extractor(model)
     scoring.check(replace(model, backbone=extractor.quickest), head, None, len(images.classes))
-    features, spectra = fitting.embed_support(extractor, images, range(len(images)), cached=True)
-    return fitting.fit_head(
-        extractor, fitting.arrange(names, images.paths, images.digests, features, spectra), settings
-    )
+    return fitting.fit_head(extractor, fitting.support_of(extractor, images, names), settings)
 
 
 def _decoding_for(options: ClassifierOptions, side: int) -> ClassifierOptions:

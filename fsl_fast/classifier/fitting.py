@@ -40,6 +40,13 @@ def embed_support(
     return found[:-1], found[-1]
 
 
+def support_of(extractor: Extractor, images: ImageSet, names: Sequence[Label]) -> Support:
+    """Embedded in the support's own order, so that the features are not copied."""
+    order = support_order(names, images.digests)
+    paths, digests = [images.paths[row] for row in order], [images.digests[row] for row in order]
+    return arrange([names[row] for row in order], paths, digests, *embed_support(extractor, images, order, cached=True))
+
+
 def support_order(names: Sequence[Label], digests: Sequence[str]) -> list[int]:
     """Class by class. All that is random follows this order, so the classes' names must have no part in it."""
     firsts: dict[Label, str] = {}
@@ -56,9 +63,10 @@ def arrange(
     order, classes = support_order(names, digests), sorted(set(names))
     places = {name: place for place, name in enumerate(classes)}
     labels = torch.tensor([places[names[row]] for row in order], device=features[0].device)
-    features, spectra = [x[order] for x in features], spectra[order]
+    if order != sorted(order):
+        features, spectra = [x[order] for x in features], spectra[order]
     groups = group_near_copies(labels, features, spectra)
-    return Support(classes, labels, [paths[r] for r in order], [digests[r] for r in order], features, spectra, groups)
+    return Support(classes, labels, [paths[r] for r in order], [digests[r] for r in order], [*features], spectra, groups)
 
 
 @torch.no_grad()
@@ -66,8 +74,8 @@ def fit_head(extractor: Extractor, support: Support, settings: dict[str, Any]) -
     """On features from a backbone that has not seen these labels."""
     head, examples, seed = extractor.model.head, support.examples, settings["seed"]
     held, offsets = _held_out_with_offsets(head, examples, seed)
-    between = calibration.distances_between_examples(vectors_of(head, support.features), support)
-    return _calibrated(extractor, support, settings, held, between, offsets, hold_out_evenly(head, examples, seed))
+    thresholds = calibration.novelty_thresholds(vectors_of(head, support.features), support, seed)
+    return _calibrated(extractor, support, settings, held, thresholds, offsets, hold_out_evenly(head, examples, seed))
 
 
 @torch.no_grad()
@@ -126,7 +134,8 @@ def fit_adapted(
             advance()
     held = HeldOut(torch.cat(folds), torch.cat(scores), f"{len(folds)}-fold, adapted anew") if folds else None
     extractor = Extractor(replace(model, backbone=adapted))
-    return _calibrated(extractor, support, settings, held, between, offsets, adapted=True)
+    thresholds = calibration.fit_novelty_thresholds(between, support.examples.labels, seed)
+    return _calibrated(extractor, support, settings, held, thresholds, offsets, adapted=True)
 
 
 @torch.no_grad()
@@ -216,7 +225,7 @@ def _calibrated(
     support: Support,
     settings: dict[str, Any],
     held: HeldOut | None,
-    between: Tensor,
+    novelty_thresholds: list[float],
     offsets: Tensor,
     even: HeldOut | None = None,
     adapted: bool = False,
@@ -233,7 +242,6 @@ def _calibrated(
         vectors = vectors_of(head, examples.originals)
         lead = calibration.ADAPTED_LEAD if adapted else calibration.one_shot_lead(vectors)
         inverse_temperature = calibration.guess_inverse_temperature(own_scores, examples.labels, lead)
-    novelty_thresholds = calibration.fit_novelty_thresholds(between, examples.labels, settings["seed"])
     return Classifier(
         extractor,
         support,

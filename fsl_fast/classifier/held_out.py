@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,12 +12,13 @@ from torch import Tensor
 from fsl_fast.classifier.file import Examples
 from fsl_fast.classifier.near_copies import class_sizes
 from fsl_fast.common.transfers import to_device
-from fsl_fast.heads.base import Features, Head, score_inductively
+from fsl_fast.heads.base import LARGE_SUPPORT, Features, Head, score_inductively
 from fsl_fast.ops import Episodes
 
 MOST_LEFT_OUT_SINGLY = 256  # beyond that, a fit for each image costs more than embedding it did
 FOLDS_BEYOND = 20
 THINNINGS = 24
+ENOUGH_HELD_EVENLY = 300  # images
 
 
 class HeldOut(NamedTuple):
@@ -72,8 +74,13 @@ def hold_out(head: Head, examples: Examples, seed: int) -> HeldOut | None:
     singly = count <= MOST_LEFT_OUT_SINGLY
     if not (folds := stratified_folds(examples.labels, count if singly else FOLDS_BEYOND)):
         return None
+    known, unknown, rows = examples.features[: len(head.needs)], examples.originals[: len(head.needs)], torch.cat(folds)
+    if count > LARGE_SUPPORT:
+        scores = head.leave_one_out(known, examples.labels, int(examples.labels.max()) + 1, unknown)
+        if scores is not None:
+            return HeldOut(rows, scores[rows], "leave-one-out")
     method = "leave-one-out" if singly else f"{len(folds)}-fold"
-    return HeldOut(torch.cat(folds), score_folds(head, examples, folds, seed), method)
+    return HeldOut(rows, score_folds(head, examples, folds, seed), method)
 
 
 def hold_out_evenly(head: Head, examples: Examples, seed: int) -> HeldOut | None:
@@ -82,4 +89,6 @@ def hold_out_evenly(head: Head, examples: Examples, seed: int) -> HeldOut | None
     if not 1 < int(counts.min()) == int(counts.max()) <= FOLDS_BEYOND:
         return None
     folds = stratified_folds(examples.labels, int(counts.max()))
+    if len(examples.labels) > LARGE_SUPPORT:  # each fold costs a whole fit, and only one number is to come of them
+        folds = folds[: math.ceil(ENOUGH_HELD_EVENLY / len(counts))]
     return HeldOut(torch.cat(folds), score_folds(head, examples, folds, seed), f"{len(folds)}-fold")

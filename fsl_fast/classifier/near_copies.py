@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fsl_fast.backbones import Feature
 from fsl_fast.common.transfers import to_device
-from fsl_fast.heads.base import Features
+from fsl_fast.heads.base import LARGE_SUPPORT, Features
 from fsl_fast.ops.linear_head import in_solver_dtype
 from fsl_fast.runtime.mix_ridge import standardise
 
@@ -25,6 +25,8 @@ SIDE = 64  # pixels
 LOWEST_FREQUENCY, HIGHEST_FREQUENCY = 2, 24  # cycles across the image
 TURNS = 90  # in half a circle, after which a spectrum repeats; a degree moves its edge by under half a cycle
 SPECTRA_AT_ONCE = 2048
+MOST_WITNESSES = 2000  # images of all classes, with which each one is compared
+PART, NEIGHBOURS = 400, 4  # of a large class: the images in a part, and the nearest that each is kept with
 SAME_SCENE = 0.5  # the correlation of two spectra: 0.7 and up for a shifted copy, under 0.2 for other images
 BY_CHANCE = 0.1  # the best correlation of unrelated spectra over all the turns
 # Shares of the usual distance within a class. Other images come much nearer in one feature than in several at once.
@@ -90,13 +92,42 @@ def group_near_copies(labels: Tensor, features: Features, spectra: Tensor) -> Te
 
     A copy of a copy is in the same group. An image whose spectrum is not known has one of zeros.
     """
-    groups, count = [], 0
-    for members in torch.arange(len(labels), device=labels.device).split(class_sizes(labels)):
-        linked = _same_pixels(spectra, members) | _same_features([x[members] for x in features])
-        found, places = connected_components(linked.cpu().numpy(), directed=False)
-        groups.append(torch.from_numpy(places).long() + count)
-        count += found
-    return torch.cat(groups).to(labels.device)
+    firsts, rows = torch.arange(len(labels)), torch.arange(len(labels), device=labels.device)
+    witnesses = rows[:: math.ceil(len(rows) / MOST_WITNESSES)]
+    for members in rows.split(class_sizes(labels)):
+        others = spectra[witnesses] * (labels[witnesses] != labels[members[0]])[:, None]
+        for some in _neighbourhoods(members, features[0]):
+            linked = _same_pixels(spectra[some], others) | _same_features([x[some] for x in features])
+            places, some = (
+                torch.from_numpy(connected_components(linked.cpu().numpy(), directed=False)[1]).long(),
+                some.cpu(),
+            )
+            firsts[some] = some.scatter_reduce(0, places, some, "amin", include_self=False)[places]
+    return firsts.unique(return_inverse=True)[1].to(labels.device)
+
+
+def _neighbourhoods(members: Tensor, features: Tensor) -> list[Tensor]:
+    """A class in parts that are small enough to compare pair by pair, with near images in the same part.
+
+    As in Kruskal's method, the nearest pairs are joined first, while the parts are still small.
+    """
+    if len(members) <= LARGE_SUPPORT:
+        return [members]
+    from scipy.cluster.hierarchy import DisjointSet  # a slow import
+
+    units = standardise(features[members].flatten(1))
+    found = [(some @ units.T).topk(1 + NEIGHBOURS) for some in units.split(PART)]
+    cosines, neighbours = (torch.cat(column).flatten() for column in zip(*found, strict=True))
+    joined, order = DisjointSet(range(len(members))), cosines.argsort(descending=True, stable=True)
+    for one, other in zip((order // (1 + NEIGHBOURS)).tolist(), neighbours[order].tolist(), strict=True):
+        if joined.subset_size(one) + joined.subset_size(other) <= PART:
+            joined.merge(one, other)
+    parts: list[list[int]] = [[]]
+    for subset in sorted(joined.subsets(), key=len):
+        if len(parts[-1]) >= PART // 2:  # a part needs enough images to show what is usual
+            parts.append([])
+        parts[-1] += subset
+    return [members[sorted(part)] for part in parts]
 
 
 def class_sizes(labels: Tensor) -> list[int]:
@@ -104,13 +135,13 @@ def class_sizes(labels: Tensor) -> list[int]:
     return labels.unique_consecutive(return_counts=True)[1].tolist()
 
 
-def _same_pixels(spectra: Tensor, members: Tensor) -> Tensor:
-    own = spectra[members]
+def _same_pixels(own: Tensor, others: Tensor) -> Tensor:
+    """From some spectra of one class, and those of the other classes, among which are zeros."""
     if not own.any():
         return torch.zeros(len(own), len(own), dtype=torch.bool, device=own.device)
     within = reduce(torch.maximum, ((turned @ own.T).amax(1) for turned in _turned(own)))
     # A fixed camera makes all its images alike, and tiny ones are alike by chance. Both show in the other classes.
-    rivals = (own @ spectra.T).index_fill(1, members, 0).amax(1)
+    rivals = (own @ others.T).amax(1).clamp(min=0)
     rivals = torch.maximum(rivals[:, None], rivals)
     # Drawings of one kind are all somewhat alike, and a copy must stand out from that.
     usual = (_usual(within) - BY_CHANCE).clamp(min=0, max=SAME_SCENE)

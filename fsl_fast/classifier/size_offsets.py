@@ -13,9 +13,11 @@ from torch import Tensor
 from fsl_fast.classifier.file import Examples
 from fsl_fast.classifier.held_out import THINNINGS, HeldOut, score_supports, thinned
 from fsl_fast.common.transfers import to_device
-from fsl_fast.heads.base import Head
+from fsl_fast.heads.base import LARGE_SUPPORT, Head
 
 OWN_IN_RESERVE = 1e-3
+NEARLY_EVEN = 1.1  # the largest class over the smallest, up to which a large support needs no offsets
+FEWEST_THINNINGS = 2
 HALF_TRUSTED_IMAGES = 20  # with so many, a class's own gain counts as much as the trend over all classes
 
 
@@ -26,13 +28,17 @@ def size_offsets(head: Head, examples: Examples, held: HeldOut, seed: int) -> tu
     """
     counts, own = examples.labels.bincount(), examples.labels[held.rows]
     fewest = int(counts.min())
-    if int(counts.max()) <= fewest + 1:  # holding out one image leaves no larger class to learn from
+    is_large = len(examples.labels) > LARGE_SUPPORT
+    # Holding out one image must leave a larger class to learn from.
+    if int(counts.max()) <= max(fewest + 1, NEARLY_EVEN * fewest if is_large else 0):
         return torch.zeros_like(held.scores[0]), torch.zeros_like(held.scores)
-    support = thinned(examples.labels, fewest, THINNINGS, seed)
-    thin_scores = score_supports(head, examples, support, held.rows.expand(THINNINGS, -1), seed)
-    # How far each class leads the smallest ones, [n,ways] and [THINNINGS,n,ways].
+    # Large supports cost more and vary less, so fewer are drawn.
+    draws = max(FEWEST_THINNINGS, min(THINNINGS, int(THINNINGS * (LARGE_SUPPORT / 2 / (fewest * len(counts))) ** 2)))
+    support = thinned(examples.labels, fewest, draws if is_large else THINNINGS, seed)
+    thin_scores = score_supports(head, examples, support, held.rows.expand(len(support), -1), seed)
+    # How far each class leads the smallest ones, [n,ways] and [draws,n,ways].
     leads, thin_leads = (x - x[..., counts == fewest].mean(-1, keepdim=True) for x in (held.scores, thin_scores))
-    unseen = (support[..., None] != held.rows).all(1)
+    unseen = support.new_ones(len(support), len(examples.labels)).scatter_(1, support, 0).bool()[:, held.rows]
     advantages = fewest**-0.5 - counts**-0.5
     held_advantages = (fewest**-0.5 - (counts - F.one_hot(own, len(counts))) ** -0.5).clamp(min=0)
 

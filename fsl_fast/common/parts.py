@@ -34,8 +34,11 @@ class Part(nn.Module):
 
     def digest(self) -> str:
         """Of everything that decides the part's output."""
+        return self._digest_with()
+
+    def _digest_with(self, **options: Any) -> str:
         described, sources = self.describe(), outside_sources(self)
-        decisive = {"name": described["name"], "options": described["options"]}
+        decisive = {"name": described["name"], "options": {**described["options"], **options}}
         if self.has_unstated_settings or sources:
             decisive["code"] = [sources, settings_digest(self)]
         digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode())

@@ -11,7 +11,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,6 +19,7 @@ from fsl_fast.common.memory import fits_on
 from fsl_fast.common.transfers import stack_on, to_device
 from fsl_fast.data import transforms
 from fsl_fast.data.image_set import ImageSet
+from fsl_fast.data.squares import Square, square, take_squares
 from fsl_fast.data.workers import in_processes
 
 MAX_RESIDENT_BYTES = 2**30
@@ -34,6 +34,9 @@ class Augmentation:
 
     apply: Callable[[Tensor, int, Draw, Tensor], Tensor]
     scale: float = 1.0
+
+    def side(self, size: int) -> int:
+        return round(size * self.scale)
 
 
 def _crop_jitter_flip(pixels: Tensor, size: int, draw: Draw, originals: Tensor) -> Tensor:
@@ -83,7 +86,7 @@ class TrainingImages:
         self.size = size
         self._on_gpu: Tensor | None = None
         self._augmentation = look_up("augmentation", augmentation, AUGMENTATIONS)
-        side = round(size * self._augmentation.scale)
+        side = self._augmentation.side(size)
         shape = (len(images), 3, side, side)
         if math.prod(shape) <= MAX_RESIDENT_BYTES:
             buffer = io.BytesIO()
@@ -104,14 +107,13 @@ class TrainingImages:
 
     def _decode(self, side: int, write: Callable[[bytes], object]) -> Tensor:
         """Write every image as a square, and return the original sizes."""
+        made = take_squares(side)
 
-        def square(index: int) -> tuple[bytes, tuple[int, int]]:
-            image = self.images.read(index)
-            pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
-            return pixels.transpose(2, 0, 1).tobytes(), image.size
+        def square_of(index: int) -> Square:
+            return made.pop(self.images.digests[index], None) or square(self.images.read(index), side)
 
         sizes = []
-        for pixels, size in in_processes(square, range(len(self.images)), f"Decoding {self.images.name}"):
+        for pixels, size in in_processes(square_of, range(len(self.images)), f"Decoding {self.images.name}"):
             write(pixels)
             sizes.append(size)
         return torch.tensor(sizes)

@@ -18,6 +18,7 @@ import PIL
 
 from fsl_fast.common.files import cache_folder, trim
 from fsl_fast.common.job_options import Decoding
+from fsl_fast.data import squares
 from fsl_fast.data.workers import in_processes, in_threads
 from fsl_fast.images.reading import UnreadableImage, decode, read_bytes
 
@@ -52,15 +53,21 @@ def scan_files(paths: Sequence[str], decoding: Decoding, title: str) -> list[Sca
     def hash_file(path: str) -> str:
         return digest(read_bytes(path))
 
-    def decode_file(path: str) -> Scan:
+    def decode_file(path: str) -> tuple[Scan, squares.Square | None]:
         content = read_bytes(path)
         image, peak = decode(content, path, decoding)
-        return Scan(digest(content), pixel_digest(np.asarray(image)), peak)
+        scan = Scan(digest(content), pixel_digest(np.asarray(image)), peak)
+        return scan, squares.square(image, kept.side) if kept and path in to_keep else None
 
     contents = list(in_threads(_or_its_fault(hash_file), paths, f"Reading {title}"))
     known = _recall([content for content in contents if isinstance(content, str)], decoding)
     new = [path for path, content in zip(paths, contents, strict=True) if content not in known]
-    decoded = dict(zip(new, in_processes(_or_its_fault(decode_file), new, f"Checking {title}"), strict=True))
+    kept, decoded = squares.kept.get(), dict[str, Scan | UnreadableImage]()
+    to_keep = set(new[: kept.room] if kept else ())
+    for path, found in zip(new, in_processes(_or_its_fault(decode_file), new, f"Checking {title}"), strict=True):
+        decoded[path] = found if isinstance(found, UnreadableImage) else found[0]
+        if kept and not isinstance(found, UnreadableImage) and found[1]:
+            kept.by_digest[found[0].pixels] = found[1]
     _remember([scan for scan in decoded.values() if isinstance(scan, Scan)], decoding)
     return [
         known[content] if isinstance(content, str) and content in known else decoded[path]

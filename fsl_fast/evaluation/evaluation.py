@@ -29,6 +29,7 @@ from fsl_fast.store import results
 from fsl_fast.store.continuing import continuing
 from fsl_fast.store.folders import claim
 from fsl_fast.store.models import load_model
+from fsl_fast.store.remembered import load_lazily
 from fsl_fast.store.results import Row
 
 
@@ -85,10 +86,11 @@ def _work(options: EvalOptions, folder: Path | None, device: torch.device) -> li
         raise InputError("Images need at least one model, and the features in an .npz file take none.")
     if not models and {*distinct(options.adapter or NONE), *distinct(options.views or NONE)} != {NONE}:
         raise InputError("Stored features have no images: leave out `adapter` and `views`.")
+    load = load_lazily if {*distinct(options.adapter or NONE)} == {NONE} else load_model
     systems = [
         system
         for name, source in models.items()
-        for system in systems_of(name, load_model(source, options.image_size, device), options)
+        for system in systems_of(name, load(source, options.image_size, device), options)
     ]
     with continuing(folder):
         sets = {source: (open_selection if models else open_features)(source, options) for source in data}

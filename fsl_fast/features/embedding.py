@@ -15,6 +15,7 @@ from fsl_fast import backbones, ops
 from fsl_fast.backbones import VECTOR, Backbone, Feature
 from fsl_fast.backbones.description import Description
 from fsl_fast.backbones.native import NativePass
+from fsl_fast.common.extension import engine_builds
 from fsl_fast.common.memory import in_halves
 from fsl_fast.common.progress import bar
 from fsl_fast.common.team import ALONE, Team
@@ -23,6 +24,7 @@ from fsl_fast.data import ImageSet, normalise
 from fsl_fast.data.pixels import read_pixels
 from fsl_fast.features.bank import Bank, open_bank
 from fsl_fast.model import Model
+from fsl_fast.ops.dispatch import current_backend
 from fsl_fast.runtime.engine import INT16
 
 Needs = tuple[Feature, ...]
@@ -74,10 +76,10 @@ class Extractor:
 
     @cached_property
     def frozen(self) -> Backbone:
-        model = self.model
+        model, backbone = self.model, self.model.backbone.built()
         if model.arithmetic not in IN_PYTORCH:
-            return backbones.freeze(model.backbone, model.precision, size=model.preprocessing.size)
-        frozen = backbones.freeze(model.backbone, "float32")
+            return backbones.freeze(backbone, model.precision, size=model.preprocessing.size)
+        frozen = backbones.freeze(backbone, "float32")
         frozen.autocasts = model.arithmetic == "bfloat16"
         return frozen
 
@@ -86,10 +88,11 @@ class Extractor:
         """What the precision means here: PyTorch's float32 or bfloat16, or one of the engine's kinds of product."""
         if self.model.arithmetic:
             return self.model.arithmetic
-        may_be_native = self.device.type == "cpu" and self.model.backbone.may_suit_engine
-        if may_be_native and self.model.precision != "float32" and (native := self.frozen.native_pass):
-            return native.arithmetic
-        return in_pytorch(self.model.precision)
+        backbone, precision = self.model.backbone, self.model.precision
+        if self.device.type != "cpu" or not backbone.may_suit_engine or precision == "float32":
+            return in_pytorch(precision)
+        question = f"{precision} at {self.model.preprocessing.size} on {engine_builds()} under {current_backend()}"
+        return backbone.recall(question, lambda: getattr(self.frozen.native_pass, "arithmetic", in_pytorch(precision)))
 
     @property
     def on_engine(self) -> bool:
@@ -97,8 +100,8 @@ class Extractor:
 
     @property
     def quickest(self) -> Backbone:
-        """To ask for shapes: the engine's copy where there is one, and otherwise no copy at all."""
-        return self.frozen if self.on_engine else self.model.backbone
+        """To ask for shapes: the engine's copy if that has been made, and otherwise no copy at all."""
+        return self.frozen if self.on_engine and "frozen" in vars(self) else self.model.backbone
 
     def engine_description(self) -> Description | None:
         """For a file that is to run on the engine, even if this job does not."""
@@ -143,7 +146,8 @@ class Extractor:
         """A bank for each of `wanted` that holds the images at `indices`. Only what the cache lacks is embedded."""
         model, identity = self.model, None
         if cached and images.has_pixels:
-            identity = f"{model.backbone.digest()} {model.preprocessing} {self.device.type} {self.arithmetic}"
+            weights = model.backbone.features_digest(model.preprocessing.size)
+            identity = f"{weights} {model.preprocessing} {self.device.type} {self.arithmetic}"
         with ExitStack() as stack:
             banks, missing = {}, {}
             for needs in dict.fromkeys(wanted):

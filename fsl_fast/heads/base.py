@@ -23,6 +23,8 @@ Features = Sequence[Tensor]  # a tensor for each of a head's `needs`, a row an i
 Fitted = dict[str, Tensor]
 Shapes = Sequence[tuple[int, ...]]
 
+LARGE_SUPPORT = 1000  # images; beyond that, nothing may hold a number for every pair of them
+QUERIES_AT_ONCE = 1024
 CACHE_MARGIN = 8  # chunks this much smaller than memory would allow stay in a CPU's cache for a solver's passes
 
 
@@ -52,7 +54,7 @@ class Head(Part):
         entrances = {"fit", "score", "forward", "solve"}
         newest = next(kind for kind in cls.__mro__ if entrances & vars(kind).keys())
         if is_outside(newest) and not {"forward", "solve"} & vars(newest).keys():
-            for name in "forward", "over_views", "exports_episodes":
+            for name in "forward", "over_views", "leave_one_out", "exports_episodes":
                 setattr(cls, name, vars(cls).get(name, vars(Head)[name]))
 
     def check(self, shapes: Shapes, ways: int) -> None:
@@ -78,6 +80,13 @@ class Head(Part):
             raise InputError(f"'{self.name}' is transductive, so it must define `forward`, beside `fit` and `score`.")
         return score_inductively(self, bank, episodes)
 
+    def leave_one_out(self, support: Features, labels: Tensor, ways: int, queries: Features) -> Tensor | None:
+        """[S,ways]: the logits of query i from a fit without image i, of which it is a copy or a near-copy.
+
+        Optional, for a head that can tell them from one fit. It is asked only of a support over `LARGE_SUPPORT`.
+        """
+        return None
+
     def over_views(self, banks: Sequence[Features], episodes: Episodes) -> Tensor:
         """Each view of the queries meets the same view of the support, and the probabilities are averaged."""
         scores = torch.stack([self(bank, episodes) for bank in banks])
@@ -90,9 +99,14 @@ def score_inductively(head: Head, bank: Features, episodes: Episodes) -> Tensor:
     scores = []
     for support, labels, query, seed in zip(episodes.support, episodes.labels, episodes.query, seeds, strict=True):
         fitted = head.fit([x[support] for x in bank], labels, episodes.ways, seed)
-        scores.append(head.score(fitted, [x[query] for x in bank]))
-        if scores[-1].shape != (wanted := (len(query), episodes.ways)):
-            raise InputError(f"A head's `score` must be [queries, ways], here {wanted}, not {tuple(scores[-1].shape)}.")
+        parts = []
+        for some in query.split(QUERIES_AT_ONCE):
+            parts.append(head.score(fitted, [x[some] for x in bank]))
+            if parts[-1].shape != (wanted := (len(some), episodes.ways)):
+                raise InputError(
+                    f"A head's `score` must be [queries, ways], here {wanted}, not {tuple(parts[-1].shape)}."
+                )
+        scores.append(torch.cat(parts))
     return torch.stack(scores)
 
 

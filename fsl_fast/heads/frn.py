@@ -13,6 +13,7 @@ from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import gather, in_chunks, membership
 from fsl_fast.ops.linear_head import in_solver_dtype
 from fsl_fast.ops.rows import inverse_lengths, row_products
+from fsl_fast.ops.solving import inverted, solved
 
 
 class FRN(Head):
@@ -39,7 +40,7 @@ class FRN(Head):
             rows = torch.linalg.qr(rows, mode="r").R
         shift = ridge * torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
         gram = rows @ rows.mT + shift
-        mixture = torch.linalg.solve_ex(gram, torch.linalg.cholesky_ex(gram + shift).L).result
+        mixture = solved(gram, torch.linalg.cholesky_ex(gram + shift).L)
         return (mixture.mT @ rows).to(descriptors.dtype)
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
@@ -86,7 +87,7 @@ class FRN(Head):
             for members in membership(episodes.labels[part], ways).to(known.dtype).unbind(1):
                 ridge = self.penalty * positions / channels * members.sum(1, keepdim=True)
                 scatter = (known * (members / ridge)[..., None, None]).flatten(1, 2).mT @ known.flatten(1, 2)
-                left = torch.linalg.inv_ex(scatter + identity).inverse.to(unknown.dtype)
+                left = inverted(scatter + identity).to(unknown.dtype)
                 errors.append((unknown.flatten(1, 2) @ left).square().view_as(unknown).sum(3).mean(2))
             return -torch.stack(errors, 2)
 

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from fsl_fast.common.options import Positive
 from fsl_fast.common.transfers import to_device
-from fsl_fast.heads.base import Features, Fitted, Head
+from fsl_fast.heads.base import LARGE_SUPPORT, Features, Fitted, Head, score_inductively
+from fsl_fast.heads.large_ridge import CentredUnits, Regression, class_mass
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import in_chunks
 from fsl_fast.ops.linear_head import in_solver_dtype
+from fsl_fast.ops.solving import solved
 from fsl_fast.runtime import mix_ridge
 from fsl_fast.runtime.mix_ridge import PRIORS, standardise
 
@@ -56,8 +58,12 @@ def _choose(kernels: Tensor, spreads: Tensor, labels: Tensor) -> Tensor:
     first, second = torch.triu_indices(size, size, 1, device=kernels.device)
     pairs, alike = kernels[:, :, first, second], (labels[:, first] == labels[:, second]).to(kernels.dtype)
     agreement = (standardise(pairs) * standardise(alike)[:, None]).sum(2)
-    count = alike.sum(1, keepdim=True)
-    logits = to_device(torch.tensor([*PRIORS.values()], dtype=kernels.dtype), kernels.device).log()
+    return _shares(agreement, alike.sum(1, keepdim=True), spreads)
+
+
+def _shares(agreement: Tensor, count: Tensor, spreads: Tensor) -> Tensor:
+    """[E,K], from each kernel's agreement with the labels, the `count [E,1]` of pairs in a class, and the spreads."""
+    logits = to_device(torch.tensor([*PRIORS.values()], dtype=spreads.dtype), spreads.device).log()
     logits = logits + AGREEMENT_GAIN * agreement * count / (count + HALF_TRUSTED_PAIRS)
     # The last stage pulls apart things that the network knows, and lumps together a domain that it does not.
     # That shows without labels, so it serves at one shot too.
@@ -77,11 +83,37 @@ def solve(cosines: Tensor, labels: Tensor, ways: int, penalty: float) -> Solutio
     scales = mix / spreads
     kernel = (scales[..., None, None] * kernels).sum(1)
     ridge = torch.diag_embed(penalty / (mass * size))
-    dual = torch.linalg.solve_ex(kernel + ridge, SCALE * (members - 1 / ways)).result
+    dual = solved(kernel + ridge, SCALE * (members - 1 / ways))
     # A support image matches itself as no query will, and so shifts the origin, the more the smaller its class.
     scatter = kernel.diagonal(dim1=1, dim2=2).sum(1) - (kernel @ averages * members).sum((1, 2))
     offset = scatter[:, None, None] / max(1, size - ways) * (mass[:, None] @ dual)
     return Solution(mix, scales, mass, dual, offset)
+
+
+class LargeFit:
+    """`solve` and `MixRidge.fit` by way of `heads/large_ridge.py`."""
+
+    def __init__(self, support: Features, labels: Tensor, ways: int, penalty: float) -> None:
+        size, (members, self.mass) = len(labels), class_mass(labels, ways, support[0])
+        units = CentredUnits(support, self.mass)
+        spreads = (units.squares @ self.mass).clamp(min=LEAST_SPREAD)
+        agreement, count = units.agreement(labels, ways)
+        mix = _shares(agreement[None], count.view(1, 1), spreads[None])[0]
+        columns, rows = units.scale((mix / spreads).sqrt()), units.rows
+        explained = ((members.T @ rows).square().sum(1) / members.sum(0)).sum()
+        scatter = (mix / spreads) @ units.squares.sum(1) - explained
+        self.targets, self.roots = SCALE * (members - 1 / ways), (self.mass * size).sqrt()[:, None]
+        self.regression = Regression(rows.mul_(self.roots), self.targets * self.roots, penalty)
+        dual = self.regression.residuals * self.roots / self.regression.penalty
+        bias = scatter / max(1, size - ways) * (self.mass @ dual)
+        fitted = {"origin": units.origin, "weight": self.regression.weight * columns, "bias": bias, "mix": mix}
+        self.fitted = {name: tensor.float() for name, tensor in fitted.items()}
+
+    def left_out(self) -> Tensor:
+        """The mix and the classes' weights stay those of the whole, which one image among so many hardly moves."""
+        unexplained = self.regression.unexplained() - self.mass  # an image also draws the origin towards itself
+        residuals = self.regression.residuals / self.roots / unexplained.clamp(min=1e-12)[:, None]
+        return (self.targets - residuals).float() + self.fitted["bias"]
 
 
 def from_cosines(
@@ -122,6 +154,8 @@ class MixRidge(Head):
         self.penalty = penalty
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
+        if len(labels) > LARGE_SUPPORT:
+            return LargeFit(support, labels, ways, self.penalty).fitted
         units = [standardise(in_solver_dtype(x)) for x in support]
         shifted = (points(x, x[:1]) for x in support)
         cosines = torch.stack([x @ x.T for x in shifted])
@@ -135,8 +169,21 @@ class MixRidge(Head):
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
         return mix_ridge.score(fitted, queries)
 
+    def leave_one_out(self, support: Features, labels: Tensor, ways: int, queries: Features) -> Tensor:
+        whole = LargeFit(support, labels, ways, self.penalty)
+        scores, fitted = whole.left_out(), whole.fitted
+        del whole
+        # Leaving an image out hardly changes how its near-copy's score differs from its own.
+        for rows in (queries[0] != support[0]).any(1).nonzero()[:, 0].split(LARGE_SUPPORT):
+            scores[rows] += self.score(fitted, [x[rows] for x in queries]) - self.score(
+                fitted, [x[rows] for x in support]
+            )
+        return scores
+
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         size = episodes.support.shape[1]
+        if size > LARGE_SUPPORT or (episodes.query.shape[1] > LARGE_SUPPORT and bank[0].is_cpu):
+            return score_inductively(self, bank, episodes.over(bank[0]))
 
         def score(cosines: Tensor, labels: Tensor) -> Tensor:
             solution = solve(cosines[:, :, :size], labels, episodes.ways, self.penalty)

@@ -11,6 +11,7 @@ from fsl_fast.common.arrays import squared_distances, unit
 from fsl_fast.common.options import Fraction, Positive
 from fsl_fast.heads.base import Features, Fitted, VectorHead, signed_power
 from fsl_fast.ops.episodes import class_means, membership
+from fsl_fast.ops.solving import solved
 from fsl_fast.ops.transduce import prototype_shares
 
 FLOOR = 1e-6
@@ -35,7 +36,7 @@ def balance(logits: Tensor, offsets: Tensor) -> Tensor:
         counts = beliefs.sum(2)
         damping = (share - counts).norm(dim=1, keepdim=True) / LONGEST_STEP + TOLERANCE
         hessian = torch.diag_embed(counts + damping) - beliefs @ beliefs.mT
-        offsets = offsets + torch.linalg.solve_ex(hessian, share - counts[..., None]).result
+        offsets = offsets + solved(hessian, share - counts[..., None])
     return offsets
 
 

@@ -15,6 +15,7 @@ from fsl_fast.common.options import Count, Fraction, Positive
 from fsl_fast.heads.base import Features, Fitted, Shapes, VectorHead, check_side, nearest, on_rows_in_use
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import membership
+from fsl_fast.ops.solving import solved
 
 ROWS_AT_ONCE = 256
 LEAST_FACTOR = 1e-3
@@ -104,7 +105,7 @@ class TPN(VectorHead):
         scaling = weights.sum(-1, keepdim=True).rsqrt()
         unknown = points.new_full((*queries.shape[:2], ways), 1 / ways)
         start = torch.cat([membership(labels, ways).mT.double(), unknown], 1)
-        spread = torch.linalg.solve_ex(identity - self.alpha * scaling * weights * scaling.mT, start).result
+        spread = solved(identity - self.alpha * scaling * weights * scaling.mT, start)
         return spread[:, support.shape[1] :]
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:

@@ -13,6 +13,7 @@ from fsl_fast.heads.mix_ridge import SCALE, MixRidge, centre, from_cosines, solv
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import membership
 from fsl_fast.ops.linear_head import in_solver_dtype
+from fsl_fast.ops.solving import inverted
 
 ROUNDS = 3
 QUERY_PENALTY = 1.0  # a guess is fitted ten times more loosely than a label
@@ -50,7 +51,7 @@ def refine(kernel: Tensor, mass: Tensor, members: Tensor, scores: Tensor, penalt
         return scores
     identity = torch.eye(size + count, dtype=kernel.dtype, device=kernel.device)
     ridge = torch.cat([penalty / (mass * size), torch.full_like(scores[:, 0], QUERY_PENALTY)], 1)
-    inverse = torch.linalg.inv_ex(kernel + torch.diag_embed(ridge)).inverse
+    inverse = inverted(kernel + torch.diag_embed(ridge))
     # Each query is predicted from all the other images, so that no guess confirms itself.
     regression = (identity - inverse / inverse.diagonal(dim1=1, dim2=2)[:, None])[..., size:]
 

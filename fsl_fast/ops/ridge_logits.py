@@ -15,6 +15,7 @@ from fsl_fast.ops.linear_head import (
     solvable,
     without_autocast,
 )
+from fsl_fast.ops.solving import solved
 
 
 def ridge_logits(features: Tensor, episodes: Episodes, penalty: float = 1.0) -> Tensor:
@@ -42,7 +43,7 @@ def fit_ridge(support: Tensor, labels: Tensor, ways: int, penalty: float = 1.0) 
 
     def divide(numerator: Tensor, gram: Tensor) -> Tensor:
         identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-        return torch.linalg.solve_ex(gram + penalty * identity, numerator.mT).result.mT
+        return solved(gram + penalty * identity, numerator.mT).mT
 
     with without_autocast(x):
         # The same weights either way; solve the smaller system.

@@ -80,7 +80,7 @@ def load_model(source: ModelLike, image_size: int | None = None, device: torch.d
         if not is_as_built(source.backbone):
             model = replace(model, backbone=wrap(source.backbone, preprocessing=source.preprocessing))
     elif isinstance(source, nn.Module):
-        model = _with_default_head(wrap(source, image_size))
+        model = with_default_head(wrap(source, image_size))
     elif not isinstance(source, str | os.PathLike):
         raise InputError(f"{WHAT_A_MODEL_IS} In Python it may be an nn.Module too, but not {type(source).__name__}.")
     elif exists(source):
@@ -99,7 +99,7 @@ def _has_own_pass(network: LoadedModel | Backbone) -> bool:
 
 def _from_path(path: Path, image_size: int | None) -> Model:
     if not _is_ours(path) and find_repository(str(path)):
-        return _with_default_head(backbones.create(str(path.absolute()), size=image_size))
+        return with_default_head(backbones.create(str(path.absolute()), size=image_size))
     try:
         return read_checkpoint(path)[0]
     except InputError as error:
@@ -127,15 +127,15 @@ def _from_name(spec: str, image_size: int | None) -> Model:
             backbone = backbones.create(name, **options)
             if not backbone.pretrained:
                 raise InputError(f"'{name}' has no weights until `fsl-fast train` makes a run: or add :weights=FILE.")
-            return _with_default_head(backbone)
+            return with_default_head(backbone)
         spec = name
     elif name.startswith(backbones.TIMM) or find_repository(name):
         sized: dict[str, Any] = {"size": image_size} if image_size else {}
-        return _with_default_head(backbones.create(name, **{**options, **sized}))
+        return with_default_head(backbones.create(name, **{**options, **sized}))
     return read_checkpoint(spec)[0]  # which says why there is none
 
 
-def _with_default_head(backbone: Backbone) -> Model:
+def with_default_head(backbone: Backbone) -> Model:
     preprocessing = getattr(backbone, "preprocessing", None) or IMAGENET.at_size(PAPERS_SIZES.get(backbone.name))
     # Nothing trained the lengths of its vectors to mean anything, as ProtoNet's loss would have.
     return Model(backbone.eval(), preprocessing, heads.create("prototype", metric="cosine"))

@@ -104,6 +104,13 @@ def _fit_to_processes(recipe: Recipe, given: Settings) -> Recipe:
     return replace(recipe, **changes)
 
 
+def likely_size(given: Settings, recipe: Recipe) -> int:
+    """Of a new run's images, before any network is loaded. One that is published or trained may have its own."""
+    name = backbones.parse(backbone_of(given))[0]
+    at_224 = "image_size" not in given and (name == "resnet10" or backbones.takes_size(name))
+    return 224 if at_224 else recipe.image_size
+
+
 def new_method(
     given: Settings, start: Model | None, classes: int, images: int, weights: bool = True
 ) -> tuple[Method[Any], Preprocessing]:
@@ -125,8 +132,9 @@ def new_method(
             fill(backbone, start.backbone.state_dict(), f"The `init` {given.get('init')} does not fit {spec}")
             backbone.pretrained, inherited = True, start.preprocessing
         if "image_size" not in given:
-            published = 224 if name == "resnet10" else recipe.image_size
-            recipe = replace(recipe, image_size=inherited.size if inherited else published)
+            recipe = replace(
+                recipe, image_size=inherited.size if inherited else likely_size({**given, "backbone": spec}, recipe)
+            )
         preprocessing = recipe.preprocessing()
         if inherited and "normalisation" not in given:  # trained weights expect the input that they were trained on
             preprocessing = replace(preprocessing, mean=inherited.mean, std=inherited.std)

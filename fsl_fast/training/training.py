@@ -18,7 +18,8 @@ from fsl_fast.common.options import as_list
 from fsl_fast.common.outputs import output_folder, refuse_an_input
 from fsl_fast.common.progress import logger
 from fsl_fast.common.provenance import plugin_record, warn_if_edited
-from fsl_fast.data import ImageSet, open_source
+from fsl_fast.data import AUGMENTATIONS, ImageSet, open_source
+from fsl_fast.data.squares import keeping_squares
 from fsl_fast.images import Preprocessing
 from fsl_fast.methods import METHODS, Method, settings_of_run
 from fsl_fast.model import Model
@@ -35,6 +36,7 @@ from fsl_fast.training.settings import (
     backbone_of,
     fit_to_job,
     given_settings,
+    likely_size,
     make_recipe,
     method_of,
     new_method,
@@ -56,13 +58,16 @@ def train(options: TrainOptions) -> Path:
     if options.resume and options.overwrite:
         raise InputError("`resume=True` continues a run and `overwrite=True` replaces it: pass only one.")
     inputs = [file for role in ("init", "teacher") if role in given for file in model_files(given[role])]
+    side = None
     if not distributed.by_leader(lambda: _check_folder(folder, options, inputs)):
         recipe = make_recipe(given)  # a wrong name or size is refused before the images are read
         if "image_size" in given:
             recipe.preprocessing()
-    with continuing(folder if options.resume else None):
-        source, validation = open_source(options.data, options)
-    _train(given, source, validation, folder, device, options)
+        side = AUGMENTATIONS[recipe.augmentation].side(likely_size(given, recipe))
+    with keeping_squares(side):
+        with continuing(folder if options.resume else None):
+            source, validation = open_source(options.data, options)
+        _train(given, source, validation, folder, device, options)
     return folder
 
 
