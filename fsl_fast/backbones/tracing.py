@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from fsl_fast.backbones.description import Description, Tensors, Unrecognised, require
-from fsl_fast.common.errors import InputError
 from fsl_fast.ops import dispatch
 from fsl_fast.runtime.convnet import ConvnetSpec, OpSpec
 from fsl_fast.runtime.features import EVERY_STAGE
@@ -49,7 +48,7 @@ def describe_convnet(backbone: Backbone, size: int) -> Description | None:
             vectors, stages = backbone.run(images, EVERY_STAGE)
         vector, maps = tracer.value(vectors), [tracer.value(stage) for stage in stages]
         require(vectors.ndim == 2 and maps and all(one.number and one.axes == "bchw" for one in maps))
-    except (Unrecognised, InputError, RuntimeError, AssertionError):  # it says what is wrong with it when it runs
+    except Exception:  # a network may have no stages, or fail in any way, and then says so when it runs
         return None
     spec = ConvnetSpec(size=size, ops=tracer.ops, vector=vector.number, stages=[one.number for one in maps])
     return Description(spec, tracer.tensors.kept)

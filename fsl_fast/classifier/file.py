@@ -45,10 +45,15 @@ def vectors_of(head: heads.Head, features: Features) -> Tensor:
 class Examples(NamedTuple):
     """What a head learns from, and what is held out of it: a row for each image, or each group of near-copies."""
 
-    features: list[Tensor]  # of a group, the mean
-    originals: list[Tensor]  # of the image that stands for the group when it is held out
+    bank: list[Tensor]  # the examples' features, and then those of the image that stands for each group
+    held: Tensor  # the row of the bank that is scored when an example is held out: its own, or that image's
     labels: Tensor
     rows: Tensor  # that image's place in the support
+
+    @property
+    def features(self) -> list[Tensor]:
+        """Of a group, the mean."""
+        return [x[: len(self.labels)] for x in self.bank]
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,15 @@ class Support:
     def examples(self) -> Examples:
         sizes = self.groups.bincount()
         rows = self.groups.argsort(stable=True)[sizes.cumsum(0) - sizes]
+        held = torch.arange(len(rows), device=rows.device)
         if len(rows) == len(self.groups):
-            return Examples(self.features, self.features, self.labels, rows)
-        means = [
-            x.new_zeros(len(rows), *x.shape[1:]).index_add_(0, self.groups, x) / sizes.view(-1, *[1] * (x.ndim - 1))
-            for x in self.features
-        ]
-        return Examples(means, [x[rows] for x in self.features], self.labels[rows], rows)
+            return Examples(self.features, held, self.labels, rows)
+        grouped, bank = (sizes > 1).nonzero()[:, 0], []
+        for x in self.features:
+            bank.append(x.new_zeros(len(rows) + len(grouped), *x.shape[1:]).index_add_(0, self.groups, x))
+            bank[-1][: len(rows)] /= sizes.view(-1, *[1] * (x.ndim - 1))
+            bank[-1][len(rows) :] = x[rows[grouped]]
+        return Examples(bank, held.index_copy(0, grouped, len(rows) + held[: len(grouped)]), self.labels[rows], rows)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,9 @@ def arrange(
     if order != sorted(order):
         features, spectra = [x[order] for x in features], spectra[order]
     groups = group_near_copies(labels, features, spectra)
-    return Support(classes, labels, [paths[r] for r in order], [digests[r] for r in order], [*features], spectra, groups)
+    return Support(
+        classes, labels, [paths[r] for r in order], [digests[r] for r in order], [*features], spectra, groups
+    )
 
 
 @torch.no_grad()
@@ -239,7 +241,7 @@ def _calibrated(
         summary = estimate(support, held.rows, inverse_temperature * held.scores, held.method)
     else:
         own_scores = head.score(fitted, examples.features[: len(head.needs)])
-        vectors = vectors_of(head, examples.originals)
+        vectors = vectors_of(head, examples.bank)[examples.held]
         lead = calibration.ADAPTED_LEAD if adapted else calibration.one_shot_lead(vectors)
         inverse_temperature = calibration.guess_inverse_temperature(own_scores, examples.labels, lead)
     return Classifier(

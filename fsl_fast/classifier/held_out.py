@@ -12,7 +12,7 @@ from torch import Tensor
 from fsl_fast.classifier.file import Examples
 from fsl_fast.classifier.near_copies import class_sizes
 from fsl_fast.common.transfers import to_device
-from fsl_fast.heads.base import LARGE_SUPPORT, Features, Head, score_inductively
+from fsl_fast.heads.base import LARGE_SUPPORT, QUERIES_AT_ONCE, Head, score_inductively
 from fsl_fast.ops import Episodes
 
 MOST_LEFT_OUT_SINGLY = 256  # beyond that, a fit for each image costs more than embedding it did
@@ -49,12 +49,8 @@ def thinned(labels: Tensor, most: int, draws: int, seed: int) -> Tensor:
 
 def score_supports(head: Head, examples: Examples, support: Tensor, query: Tensor, seed: int) -> Tensor:
     """[E,Q,ways] from the rows `support [E,S]`, each of `query [E,Q]` on its own, as a fitted classifier scores it."""
-    known, unknown = examples.features[: len(head.needs)], examples.originals[: len(head.needs)]
-    labels, ways = examples.labels[support], int(examples.labels.max()) + 1
-    bank: Features = known
-    if examples.originals is not examples.features:
-        bank, query = [torch.cat(pair) for pair in zip(known, unknown, strict=True)], query + len(examples.labels)
-    episodes = Episodes(support, labels, query, ways, torch.full_like(query[:, 0], seed))
+    bank, labels, ways = examples.bank[: len(head.needs)], examples.labels[support], int(examples.labels.max()) + 1
+    episodes = Episodes(support, labels, examples.held[query], ways, torch.full_like(query[:, 0], seed))
     return score_inductively(head, bank, episodes) if head.transductive else head(bank, episodes)
 
 
@@ -74,13 +70,25 @@ def hold_out(head: Head, examples: Examples, seed: int) -> HeldOut | None:
     singly = count <= MOST_LEFT_OUT_SINGLY
     if not (folds := stratified_folds(examples.labels, count if singly else FOLDS_BEYOND)):
         return None
-    known, unknown, rows = examples.features[: len(head.needs)], examples.originals[: len(head.needs)], torch.cat(folds)
-    if count > LARGE_SUPPORT:
-        scores = head.leave_one_out(known, examples.labels, int(examples.labels.max()) + 1, unknown)
-        if scores is not None:
-            return HeldOut(rows, scores[rows], "leave-one-out")
+    rows = torch.cat(folds)
+    if count > LARGE_SUPPORT and (scores := _from_one_fit(head, examples)) is not None:
+        return HeldOut(rows, scores[rows], "leave-one-out")
     method = "leave-one-out" if singly else f"{len(folds)}-fold"
     return HeldOut(rows, score_folds(head, examples, folds, seed), method)
+
+
+def _from_one_fit(head: Head, examples: Examples) -> Tensor | None:
+    needed, ways = len(head.needs), int(examples.labels.max()) + 1
+    if (found := head.leave_one_out(examples.features[:needed], examples.labels, ways)) is None:
+        return None
+    fitted, scores = found
+    # Leaving a group out hardly changes how the score of one of its images differs from that of their mean.
+    for groups in (examples.held >= len(scores)).nonzero()[:, 0].split(QUERIES_AT_ONCE):
+        image, mean = (
+            head.score(fitted, [x[rows] for x in examples.bank[:needed]]) for rows in (examples.held[groups], groups)
+        )
+        scores[groups] += image - mean
+    return scores
 
 
 def hold_out_evenly(head: Head, examples: Examples, seed: int) -> HeldOut | None:

@@ -31,6 +31,7 @@ Needs = tuple[Feature, ...]
 
 IN_PYTORCH = ("float32", "bfloat16")  # of the kinds of arithmetic
 CPU_BATCH_PIXELS = 16 * 84**2  # few enough for the maps to stay in the cache
+FEWEST_IN_A_BATCH = 8  # or the last layers would take longer over their weights than over the maps
 ENGINE_BATCH_PIXELS = 8 * 224**2  # it takes as many at a time as it has threads for
 GPU_BATCH_PIXELS = 128 * 224**2  # enough to hide the launches behind the work, on the fastest GPUs
 GPU_BYTES_A_PIXEL = 4096  # ResNet12's maps take a quarter of this
@@ -42,6 +43,7 @@ def batch_size(size: int, device: torch.device) -> int:
         pixels = min(GPU_BATCH_PIXELS, torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_A_PIXEL)
     else:
         pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS // 4
+        pixels = max(pixels, min(FEWEST_IN_A_BATCH * size**2, ENGINE_BATCH_PIXELS))
     return max(1, pixels // size**2)
 
 

@@ -80,8 +80,8 @@ class Head(Part):
             raise InputError(f"'{self.name}' is transductive, so it must define `forward`, beside `fit` and `score`.")
         return score_inductively(self, bank, episodes)
 
-    def leave_one_out(self, support: Features, labels: Tensor, ways: int, queries: Features) -> Tensor | None:
-        """[S,ways]: the logits of query i from a fit without image i, of which it is a copy or a near-copy.
+    def leave_one_out(self, support: Features, labels: Tensor, ways: int) -> tuple[Fitted, Tensor] | None:
+        """What `fit` gives, and the logits [S,ways] of each image from a fit without it.
 
         Optional, for a head that can tell them from one fit. It is asked only of a support over `LARGE_SUPPORT`.
         """

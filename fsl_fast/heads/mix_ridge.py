@@ -169,16 +169,9 @@ class MixRidge(Head):
     def score(self, fitted: Fitted, queries: Features) -> Tensor:
         return mix_ridge.score(fitted, queries)
 
-    def leave_one_out(self, support: Features, labels: Tensor, ways: int, queries: Features) -> Tensor:
+    def leave_one_out(self, support: Features, labels: Tensor, ways: int) -> tuple[Fitted, Tensor]:
         whole = LargeFit(support, labels, ways, self.penalty)
-        scores, fitted = whole.left_out(), whole.fitted
-        del whole
-        # Leaving an image out hardly changes how its near-copy's score differs from its own.
-        for rows in (queries[0] != support[0]).any(1).nonzero()[:, 0].split(LARGE_SUPPORT):
-            scores[rows] += self.score(fitted, [x[rows] for x in queries]) - self.score(
-                fitted, [x[rows] for x in support]
-            )
-        return scores
+        return whole.fitted, whole.left_out()
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         size = episodes.support.shape[1]

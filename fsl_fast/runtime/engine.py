@@ -92,7 +92,7 @@ class Layers(tuple[Layer, ...]):
 
     @cached_property
     def capsules(self) -> list[Any]:
-        return [_capsule(list(layer)) for layer in self]
+        return [*map(_capsule, self)]
 
 
 class Rotation(NamedTuple):
@@ -113,7 +113,7 @@ def call(build: str, kernel: str, threads: Threads, *arguments: Any) -> None:
 def _capsule(argument: Any) -> Any:
     if (kind := type(argument)) is np.ndarray:
         return argument.__dlpack__()
-    if kind is Linear or kind is list:
+    if kind in (Linear, Layer, list):
         return [*map(_capsule, argument)]
     return argument.capsules if kind is Layers else argument
 

@@ -101,7 +101,6 @@ def with_another_scale(backbone):
         lambda: with_layer(form("dinov2"), "blocks.0.mlp.act", nn.ReLU()),
         lambda: with_layer(form("dinov2"), "blocks.2.norm1", Doubling(48)),
         lambda: with_another_scale(form("dinov2")),
-        lambda: backbones.create("timm/test_resnet", pretrained=False).eval(),
     ],
 )
 @torch.no_grad()

@@ -64,7 +64,7 @@ def test_a_held_out_score_is_that_of_a_fit_without_the_image(name, most, monkeyp
     monkeypatch.setattr(held_out, "FOLDS_BEYOND", 4)
     head, labels = make_head(name), torch.tensor([0, 0, 0, 0, 1, 2, 2, 3, 3, 3])
     features = [x[:10] for x in make_bank(head)]
-    held = held_out.hold_out(head, Examples(features, features, labels, torch.arange(10)), 0)
+    held = held_out.hold_out(head, Examples(features, torch.arange(10), labels, torch.arange(10)), 0)
     folds = [[0, 5, 9], [1, 6], [2, 7], [3, 8]] if most == 8 else [[row] for row in range(10) if row != 4]
     assert held.rows.tolist() == [row for fold in folds for row in fold]
     expected = []

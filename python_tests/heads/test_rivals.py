@@ -11,6 +11,7 @@ from sklearn.neighbors import NearestCentroid
 from torch.testing import assert_close
 
 from fsl_fast import Episodes, InputError, heads
+from fsl_fast.heads import rdc
 from python_tests import oracles
 from python_tests.heads.cases import CHANNELS, WAYS, make_bank, make_episodes, make_head
 
@@ -183,3 +184,14 @@ def test_rdc_reranks_in_both_spaces():
 def test_a_learned_part_refuses_another_size(name, shape):
     with pytest.raises(InputError, match="use the `image_size` that the model was trained at"):
         make_head(name).check([shape], WAYS)
+
+
+@pytest.mark.parametrize("signed", [False, True])
+def test_rdcs_iteration_finds_the_subspace_of_the_whole_decomposition(signed):
+    torch.manual_seed(0)
+    points = torch.randn(60, 9) @ torch.randn(9, 200) + torch.randn(60, 200)
+    points = torch.nn.functional.normalize(points if signed else points.relu())
+    found, values = rdc._iterated(points, 24), torch.linalg.eigh((points.double().T @ points.double()).tanh())
+    wanted = values.eigenvectors[:, -24:]
+    torch.testing.assert_close((found @ found.T).double(), wanted @ wanted.T, atol=1e-4, rtol=0)
+    assert rdc._iterated(points[:1].expand(60, -1), 24) is None

@@ -10,8 +10,9 @@ from scipy.special import expit, ndtr, softmax
 from torch.utils import _pytree as pytree
 
 from fsl_fast.runtime import engine as engine_module
-from fsl_fast.runtime.engine import NO_NORM, NO_ROTATION, Engine, Norm, Rotation, own_threads
+from fsl_fast.runtime.engine import NO_NORM, NO_ROTATION, Engine, Layers, Norm, Rotation, own_threads
 from python_tests.ops import fuzzer
+from python_tests.runtime.convnet_cases import network_of_large_maps, small_network
 
 ROWS = [1, 1, 2, 5, 8, 9, 17, 33, 75, 150]
 WIDTHS = [1, 2, 3, 15, 16, 17, 33, 64, 100, 384, 385, 800]
@@ -144,10 +145,13 @@ def embed_patches(draw):
 
 
 CASES = [bare_product, spoilt_rows_stay_apart, linear, mlp, attention, embed_patches]
+CASES += [small_network, small_network, network_of_large_maps]
 
 
 def as_tensors(arguments):
-    return pytree.tree_map_only(np.ndarray, torch.from_numpy, tuple(arguments))
+    return pytree.tree_map_only(
+        np.ndarray, torch.from_numpy, tuple(list(a) if type(a) is Layers else a for a in arguments)
+    )
 
 
 def through(replayed):
@@ -169,7 +173,7 @@ def fuzz(build, rounds, call=engine_module.call, spoilt_for_each=2):
             except ValueError:
                 refused[kernel] += 1
             else:  # another size may be a fair question, but it must then stay within its memory
-                assert change.startswith(("size", "layout")), (kernel, change)
+                assert change.startswith(("size", "layout")) or kernel == "network", (kernel, change)
         call(build, kernel, threads, *arguments)
 
     with mock.patch.object(engine_module, "call", call):

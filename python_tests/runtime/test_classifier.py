@@ -22,6 +22,7 @@ from fsl_fast.images.sources import Source
 from fsl_fast.model import Model
 from fsl_fast.runtime import Classifier, predictor
 from fsl_fast.store.checkpoints import save_model
+from python_tests.backbones.test_convnets import FORMS as CONVNETS
 from python_tests.backbones.transformer_cases import form
 from python_tests.classifier.classifier_cases import copy_some
 
@@ -35,7 +36,7 @@ runpy.run_module("fsl_fast", run_name="__main__")
 
 
 def checkpoint(folder, title="dinov2", size=56):
-    backbone = form(title, size)
+    backbone = CONVNETS[title]() if title in CONVNETS else form(title, size)
     save_model(folder / "model.safetensors", Model(backbone, backbone.preprocessing, heads.create("prototype")))
     return folder / "model.safetensors"
 
@@ -70,7 +71,7 @@ def assert_alike(found, wanted, tolerance):
     np.testing.assert_allclose(found.novelty, wanted.novelty, atol=10 * tolerance, rtol=10 * tolerance)
 
 
-@pytest.mark.parametrize("title", ["registers", "siglip", "eva02", "dinov2-giant's gates"])
+@pytest.mark.parametrize("title", ["registers", "siglip", "eva02", "dinov2-giant's gates", "resnet", "efficientnet"])
 def test_numpy_and_torch_give_the_same_answers(title, support, stripes, tmp_path):
     path, queries = tmp_path / "fitted.safetensors", stripes / "test" / "test1"
     in_torch = fsl_fast.fit(support, path, model=checkpoint(tmp_path, title, 64), device="cpu")

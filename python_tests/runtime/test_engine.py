@@ -18,7 +18,17 @@ from python_tests.runtime import engine_cases as cases
 pytestmark = pytest.mark.native
 
 AMX = f"{AVX2} -DFSL_EMULATED_AMX=\\<emulated_amx.h\\>"
-KERNELS = {"packed_shape", "pack", "embed_patches", "linear", "mlp", "attention", "layer_norm"}
+KERNELS = {
+    "packed_shape",
+    "pack",
+    "embed_patches",
+    "linear",
+    "mlp",
+    "attention",
+    "layer_norm",
+    "pack_points",
+    "network",
+}
 
 
 def long(*values, **options):
