@@ -33,14 +33,14 @@ from fsl_fast.backbones import VECTOR
 from fsl_fast.classifier.options import DEFAULT_MODEL
 from fsl_fast.common.extension import engine_builds
 
-BASE = "timm/vit_base_patch14_dinov2"  # with random weights, which take as long
-NETWORKS = [  # a title, the model, the side, the batch, and the head
+# A title, the model, the side, the batch, and the head. A model without a tag has random weights, which take as long.
+NETWORKS = [
     ("ViT-S/14, 8 images", DEFAULT_MODEL, 224, 8, None),
     ("ViT-S/14, 1 image", DEFAULT_MODEL, 224, 1, None),
     ("With mix-ridge's features, 8 images", DEFAULT_MODEL, 224, 8, "mix-ridge"),
     ("At 98 px, 8 images", DEFAULT_MODEL, 98, 8, None),
     ("At 448 px, 1 image", DEFAULT_MODEL, 448, 1, None),
-    ("ViT-B/14, 2 images", BASE, 224, 2, None),
+    ("ViT-B/14, 2 images", "timm/vit_base_patch14_dinov2", 224, 2, None),
 ]
 ROUNDS, TURNS = 15, 3
 # What a user would write. It runs the bare network, and so does less than `predict`.
@@ -88,12 +88,12 @@ def median_seconds(runs: list[Callable[[], object]]) -> list[float]:
 
 
 @torch.no_grad()
-def networks(scratch: Path) -> Iterator[str]:
+def networks(scratch: Path, cases: list[tuple[str, str, int, int, str | None]]) -> Iterator[str]:
     builds = [build for build in engine_builds() if build != "baseline"]
     yield f"| Work | Best float32 peer, ms | OpenVINO's default, ms | {' | '.join(f'`{one}`' for one in builds)} |"
     yield f"|---|--:|--:|{'--:|' * len(builds)}"
-    for title, name, side, batch, head in NETWORKS:
-        backbone = backbones.create(name, pretrained=name != BASE, size=side).eval()
+    for title, name, side, batch, head in cases:
+        backbone = backbones.create(name, pretrained="." in name, size=side).eval()
         eager, images, ours = Features(backbone, head).eval(), torch.randn(batch, 3, side, side), []
         for build in builds:
             with mock.patch.dict(os.environ, FSL_FAST_ISA=build):
@@ -161,7 +161,7 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{torch.get_num_threads()} thread(s), torch {torch.__version__}, builds {', '.join(engine_builds())}\n")
     with tempfile.TemporaryDirectory() as scratch:
-        lines = jobs(options.jobs, options.before, Path(scratch)) if options.jobs else networks(Path(scratch))
+        lines = jobs(options.jobs, options.before, Path(scratch)) if options.jobs else networks(Path(scratch), NETWORKS)
         for line in lines:
             print(line, flush=True)
 

@@ -103,6 +103,7 @@ struct Window {
                                 : absent;
   }
 
+  Window() = default;
   FSL_INLINE Window(const In<4>& maps, const In<4>& skips, const float* zeros, Index image, Index row, Index column) {
     find(maps, image, row, column, zeros, z), find(skips, image, row, column, zeros, skip);
     const int down = row * Side + 1 < maps.shape[1], along = column * Side + 1 < maps.shape[2];
@@ -129,8 +130,8 @@ class Normalisation {
     }
   }
 
+  const float* mean() const { return rows_[0]; }
   const float* scale() const { return rows_[1]; }
-  const float* inverse_deviation() const { return rows_[3]; }
   const float* zeros() const { return rows_[4]; }
 
   template <int Side, class Lanes>
@@ -150,6 +151,18 @@ class Normalisation {
       pooled.best = larger(pooled.best, value);
     }
     return pooled;
+  }
+
+  // From the sums of g and of g * centred: the rows `level` and `tilt` of dz = scale * (g - level - tilt * centred).
+  Matrix<float> line_through(const ChannelSums& sums, In<4> z, Out<1> dgamma, Out<1> dbeta) const {
+    Matrix<float> line(2, rows_.columns);
+    const double pixels = z.shape[0] * z.shape[1] * z.shape[2];
+    for (Index c = 0; c < rows_.columns; ++c) {
+      const double inverse = rows_[3][c], of_beta = sums.total(0, c), of_gamma = sums.total(1, c) * inverse;
+      *dbeta.at(c) = of_beta, *dgamma.at(c) = of_gamma;
+      line[0][c] = of_beta / pixels, line[1][c] = of_gamma * inverse / pixels;
+    }
+    return line;
   }
 
  private:
@@ -214,16 +227,8 @@ void bn_pool_relu_backward(Pool pool, In<4> grad, In<4> z, In<1> gamma, In<1> be
       sums.carry(task, [](Index, double&, double&) {});
     });
 
-    // dz = scale * (g - level - tilt * centred)
-    const Matrix<float> line(2, channels);
-    float *level = line[0], *tilt = line[1];
-    const double pixels = z.shape[0] * z.shape[1] * z.shape[2];
-    for (Index c = 0; c < channels; ++c) {
-      const double inverse = normalisation.inverse_deviation()[c];
-      const double of_beta = sums.total(0, c), of_gamma = sums.total(1, c) * inverse;
-      *dbeta.at(c) = of_beta, *dgamma.at(c) = of_gamma;
-      level[c] = of_beta / pixels, tilt[c] = of_gamma * inverse / pixels;
-    }
+    const Matrix<float> line = normalisation.line_through(sums, z, dgamma, dbeta);
+    const float *level = line[0], *tilt = line[1];
 
     const Index columns = ceil_div(z.shape[2], Side);
     for_rows(pool, z.shape[0], ceil_div(z.shape[1], Side), columns, [&](Index, Index image, Index first, Index end) {

@@ -4,6 +4,7 @@
 // of one name, and baseline code would otherwise end up calling an AVX-512 copy.
 #include "cpu/kernels.h"
 
+#include "cpu/bn_overlap_relu.h"
 #include "cpu/bn_pool_relu.h"
 #include "cpu/conv3x3.h"
 #include "cpu/conv3x3_weight_gradient.h"
@@ -41,6 +42,8 @@ extern const Kernels FSL_TABLE = {
     .conv3x3_weight_gradient = conv3x3_weight_gradient,
     .bn_pool_relu = bn_pool_relu,
     .bn_pool_relu_backward = bn_pool_relu_backward,
+    .bn_overlap_relu = bn_overlap_relu,
+    .bn_overlap_relu_backward = bn_overlap_relu_backward,
     .resize = resize,
     .multiply_adds = multiply_adds,
 };

@@ -56,6 +56,11 @@ struct Kernels {
   void (*bn_pool_relu_backward)(Pool, In<4> grad, In<4> z, In<1> gamma, In<1> beta, double eps, In<4> skip,
                                 double slope, bool pooled, In<1> mean, In<1> var, Out<4> dz, Out<4> dskip,
                                 Out<1> dgamma, Out<1> dbeta);
+  // The same after 3x3 max pooling of stride 2 and padding 1, and without a skip.
+  void (*bn_overlap_relu)(Pool, In<4> z, In<1> gamma, In<1> beta, double eps, double slope, Out<4> y, Out<1> mean,
+                          Out<1> var);
+  void (*bn_overlap_relu_backward)(Pool, In<4> grad, In<4> z, In<1> gamma, In<1> beta, double eps, double slope,
+                                   In<1> mean, In<1> var, Out<4> dz, Out<1> dgamma, Out<1> dbeta);
   // RGB images [H,W,3], of which one side differs.
   void (*resize)(Pool, View<const std::uint8_t, 3> image, View<std::uint8_t, 3> resized);
   // The ceiling of the benchmarks. Each task runs from registers alone, and stores how many multiply-adds it did.
@@ -81,6 +86,8 @@ struct Kernels {
     visit("conv3x3_weight_gradient", conv3x3_weight_gradient);
     visit("bn_pool_relu", bn_pool_relu);
     visit("bn_pool_relu_backward", bn_pool_relu_backward);
+    visit("bn_overlap_relu", bn_overlap_relu);
+    visit("bn_overlap_relu_backward", bn_overlap_relu_backward);
     visit("resize", resize);
     visit("multiply_adds", multiply_adds);
   }

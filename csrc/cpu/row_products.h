@@ -23,7 +23,8 @@ FSL_INLINE void dot_tile(const float* const (&rows)[2 * kDotRows + 1], const flo
     const Floats shift = Centred ? in_register(load(origin + d, lanes)) : Floats{};
     Floats x[kDotRows];
     FSL_UNROLL
-    for (int r = 0; r < kDotRows; ++r) x[r] = in_register(load(rows[r] + d, lanes) - shift), sums[Count][r] += x[r] * x[r];
+    for (int r = 0; r < kDotRows; ++r)
+      x[r] = in_register(load(rows[r] + d, lanes) - shift), sums[Count][r] += x[r] * x[r];
     FSL_UNROLL
     for (int c = 0; c < Count; ++c) {
       const Floats v = in_register(load(vector + c * vectors.row_step + d, lanes));
@@ -78,15 +79,19 @@ template <bool Centred>
         FSL_UNROLL
         for (int c = 0; c < Count; ++c) {
           FSL_UNROLL
-          for (int v = 0; v < Vectors; ++v) store(sums + (first + c) * stride + d + v * kLanes<float>, totals[c][v], lanes);
+          for (int v = 0; v < Vectors; ++v)
+            store(sums + (first + c) * stride + d + v * kLanes<float>, totals[c][v], lanes);
         }
       });
   };
   constexpr int kMost = kRegisters / 8;
   Index done = 0;
-  for (; done + kMost * kLanes<float> <= columns; done += kMost * kLanes<float>) tile.template operator()<kMost>(done, Whole{});
-  if (kMost > 2 && done + 2 * kLanes<float> <= columns) tile.template operator()<2>(done, Whole{}), done += 2 * kLanes<float>;
-  for (; done < columns; done += kLanes<float>) tile.template operator()<1>(done, Partial{min(kLanes<float>, columns - done)});
+  for (; done + kMost * kLanes<float> <= columns; done += kMost * kLanes<float>)
+    tile.template operator()<kMost>(done, Whole{});
+  if (kMost > 2 && done + 2 * kLanes<float> <= columns)
+    tile.template operator()<2>(done, Whole{}), done += 2 * kLanes<float>;
+  for (; done < columns; done += kLanes<float>)
+    tile.template operator()<1>(done, Partial{min(kLanes<float>, columns - done)});
 }
 
 inline void require_rows(In<2> features, View<const Index, 2> rows, In<2> origins) {
@@ -111,7 +116,8 @@ void row_products(Pool pool, In<2> features, View<const Index, 2> rows, In<3> ve
       const float* some[2 * kDotRows + 1];
       float own[kDotRows];
       for (Index r = 0; r <= 2 * kDotRows; ++r) some[r] = features.at(*rows.at(e, min(i + r, part.end - 1)));
-      dot(some, origins.shape[0] ? origins.at(e) : nullptr, {vectors.at(e), k, vectors.stride[1], 1}, width, 0, own, found);
+      dot(some, origins.shape[0] ? origins.at(e) : nullptr, {vectors.at(e), k, vectors.stride[1], 1}, width, 0, own,
+          found);
       for (Index r = 0; r < min<Index>(kDotRows, part.end - i); ++r) {
         *squares.at(e, i + r) = own[r];
         for (Index c = 0; c < k; ++c) *products.at(e, c, i + r) = found[r][c];

@@ -171,8 +171,8 @@ constexpr int kTileVectors = kRegisters / 8;  // 6 rows of them leave room for t
 
 // c = a b, or with `add`, c += a b. The rows of b and c are kBlockStride apart, and padded to whole vectors.
 // Meanwhile it fetches as many floats from `ahead` as a holds.
-[[gnu::noinline, maybe_unused]] void multiply_block(Factor<float> a, Index depth, const float* b, Index columns, float* c, bool add,
-                                      const float* ahead) {
+[[gnu::noinline, maybe_unused]] void multiply_block(Factor<float> a, Index depth, const float* b, Index columns,
+                                                    float* c, bool add, const float* ahead) {
   const Index vectors = ceil_div(columns, kLanes<float>);
   for (Index i = 0; i < a.rows; i += kTileRows)
     for (Index first = 0; first < vectors; first += kTileVectors)

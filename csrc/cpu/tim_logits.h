@@ -132,8 +132,9 @@ class TimEpisode {
   void move(Index c, float rate, float eps) {
     float *const prototype = prototypes_[c], *const pull = pull_[c], *const mean = mean_[c], *const square = square_[c];
     const float length = max(1e-12f, squares_[c]), factor = loss_.cosine ? 1 / __builtin_sqrtf(length) : 1;
-    const float along = loss_.cosine ? dot(pull, prototype, padded(width_)) / length
-                                     : sum_across<float>(padded(count_), [&](Index i, auto) { return load(scores_[c] + i); });
+    const float along = loss_.cosine
+                            ? dot(pull, prototype, padded(width_)) / length
+                            : sum_across<float>(padded(count_), [&](Index i, auto) { return load(scores_[c] + i); });
     for (Index d = 0, end = width_; d < end; d += kLanes<float>) {
       const Floats gradient = (load(pull + d) - along * load(prototype + d)) * factor;
       const Floats m = load(mean + d) + 0.1f * (gradient - load(mean + d));

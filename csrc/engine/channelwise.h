@@ -14,7 +14,8 @@ template <int Taps, int Stride, bool Pooled>
 [[gnu::noinline]] void slide_windows(const Step& step, Index line) {
   constexpr int kInputs = (kStrip - 1) * Stride + Taps;
   const Layer& layer = step.layer;
-  const Index size = layer.size, width = step.x.width, pitch = step.x.pitch, top = line % layer.height * Stride - layer.padding;
+  const Index size = layer.size, width = step.x.width, pitch = step.x.pitch,
+              top = line % layer.height * Stride - layer.padding;
   const Range under = step.lines_under(line);
   const Index first_row = max<Index>(0, -top), rows = under.size();
   const float* lines[kLargestWindow];
@@ -37,7 +38,8 @@ template <int Taps, int Stride, bool Pooled>
         for (Index tap = 0; tap < size; tap += Taps) {
           Floats taps[Taps];
           FSL_UNROLL
-          for (int t = 0; t < Taps; ++t) taps[t] = Pooled ? Floats{} : load(weight.at(first_row + r, tap + t, channel), lanes);
+          for (int t = 0; t < Taps; ++t)
+            taps[t] = Pooled ? Floats{} : load(weight.at(first_row + r, tap + t, channel), lanes);
           const auto take = [&](int i, Floats v) FSL_INLINE_LAMBDA {
             FSL_UNROLL
             for (int t = 0; t < Taps; ++t)
@@ -45,13 +47,13 @@ template <int Taps, int Stride, bool Pooled>
                 sums[j] = Pooled ? larger(sums[j], v) : sums[j] + taps[t] * v;
           };
           const float* const from = lines[r] + channel;
-          _Pragma("GCC unroll 32")
-          for (int i = 0; i < kInputs; ++i) {
+          _Pragma("GCC unroll 32") for (int i = 0; i < kInputs; ++i) {
             const Index column = left + tap + i;
             if (std::uint64_t(column) < std::uint64_t(width)) take(i, in_register(load(from + column * pitch, lanes)));
           }
         }
-      const Floats factor = gate ? load(gate + channel, lanes) : Floats{} + 1, bias = load(layer.bias.at(channel), lanes);
+      const Floats factor = gate ? load(gate + channel, lanes) : Floats{} + 1,
+                   bias = load(layer.bias.at(channel), lanes);
       FSL_UNROLL
       for (int j = 0; j < kStrip; ++j) {
         if (j >= count) break;

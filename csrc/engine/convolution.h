@@ -44,7 +44,8 @@ class Windows {
     for (Index done = 0; done < count;) {
       const Index first = cursor_.column * stride - step_.layer.padding;
       const bool inside = in_one_piece && 0 <= first && first <= last_left;
-      const Index run = inside ? min(min(count - done, step_.y.width - cursor_.column), (last_left - first) / stride + 1) : 1;
+      const Index run =
+          inside ? min(min(count - done, step_.y.width - cursor_.column), (last_left - first) / stride + 1) : 1;
       for (Index r = 0; r < size_; ++r) {
         const float** const to = rows + r * kExactPixels + done;
         const float* from = lines_[r] && inside ? lines_[r] + first * pitch : spare;
@@ -61,7 +62,8 @@ class Windows {
     const Index image = cursor_.line / step_.y.height;
     const Index top = cursor_.line % step_.y.height * step_.layer.stride - step_.layer.padding;
     for (Index r = 0, row = top; r < size_; ++r, ++row)
-      lines_[r] = 0 <= row && row < step_.x.height ? step_.x.line(image * step_.x.height + row) + first_channel_ : nullptr;
+      lines_[r] =
+          0 <= row && row < step_.x.height ? step_.x.line(image * step_.x.height + row) + first_channel_ : nullptr;
     gate_ = step_.gate.data ? step_.gate.line(image) + first_channel_ : nullptr;
   }
 
@@ -70,7 +72,8 @@ class Windows {
     const float *const gate = gate_, *const line = lines_[r];
     const Index left = cursor_.column * step_.layer.stride - step_.layer.padding, inputs = inputs_;
     for (Index c = 0, place = 0; c < size_; ++c, place += inputs) {
-      const float* const from = line && 0 <= left + c && left + c < step_.x.width ? line + (left + c) * step_.x.pitch : nullptr;
+      const float* const from =
+          line && 0 <= left + c && left + c < step_.x.width ? line + (left + c) * step_.x.pitch : nullptr;
       across<float>(inputs, [&](Index i, auto lanes) FSL_INLINE_LAMBDA {
         Floats v = from ? load(from + i, lanes) : Floats{};
         if (gate) v *= load(gate + i, lanes);
@@ -145,7 +148,8 @@ template <int Vectors>
         FSL_UNROLL
         for (int v = 0; v < Vectors; ++v) right[v] = load(filter + v * kWidth);
         FSL_UNROLL
-        for (int i = 0; i < kExactRows * Vectors; ++i) tile[i / Vectors][i % Vectors] += left[i / Vectors][k] * right[i % Vectors];
+        for (int i = 0; i < kExactRows * Vectors; ++i)
+          tile[i / Vectors][i % Vectors] += left[i / Vectors][k] * right[i % Vectors];
       }
     }
     FSL_UNROLL

@@ -25,16 +25,16 @@ struct Layer {
     // A convolution in `groups`, on float32 `weight [groups * parts, size * size * inputs, 32]`: a group's outputs
     // are cut into parts of 32, and padded with zeros.
     kExact,
-    kRounded,   // the same on `packed`, from `pack` of each group in turn
-    kWinograd,  // a convolution of size 3, stride 1 and padding 1, on `packed` from `pack_points` for this `tile`
+    kRounded,    // the same on `packed`, from `pack` of each group in turn
+    kWinograd,   // a convolution of size 3, stride 1 and padding 1, on `packed` from `pack_points` for this `tile`
     kDepthwise,  // on `weight [size,size,channels]`
     kMaxPool,
     kMean,  // of the whole map
     kNorm,  // a layer norm of each pixel: `weight [1,1,channels]` is its gamma, and `bias` its beta
   };
   enum Function : Index {
-    kClipped,      // min(c1, max(z, c0 z)), which covers the identity and the ReLUs
-    kSmooth,       // the formula at `mlp`
+    kClipped,  // min(c1, max(z, c0 z)), which covers the identity and the ReLUs
+    kSmooth,   // the formula at `mlp`
     kSigmoid,
     kHardSigmoid,  // min(1, max(0, z / 6 + 1 / 2))
     kHardSwish,    // z times that
@@ -58,8 +58,9 @@ struct Layer {
 };
 
 // The fields, in the order in which callers give them.
-#define FSL_LAYER_FIELDS(x)                                                                                           \
-  x.kind, x.height, x.width, x.channels, x.input, x.gate, x.skip, x.size, x.stride, x.padding, x.groups, x.tile, x.packed, x.weight, x.origin, x.bias, x.eps, x.function, x.coefficients
+#define FSL_LAYER_FIELDS(x)                                                                                      \
+  x.kind, x.height, x.width, x.channels, x.input, x.gate, x.skip, x.size, x.stride, x.padding, x.groups, x.tile, \
+      x.packed, x.weight, x.origin, x.bias, x.eps, x.function, x.coefficients
 
 struct Engine {
   // The shape of what `pack` makes of a weight [outputs,inputs].

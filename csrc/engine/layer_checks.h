@@ -40,7 +40,8 @@ inline void require_channelwise(const Layer& layer, Sides x) {
     require_shape("weight", layer.weight, {layer.size, layer.size, layer.channels});
   if (layer.kind != Layer::kMean && layer.kind != Layer::kNorm) return;
   require(sides_of(layer) == (layer.kind == Layer::kMean ? Sides{1, 1, x.channels} : x), "a map has the wrong shape");
-  require(layer.size == 1 && layer.stride == 1 && !layer.padding && layer.gate == Layer::kNone && layer.skip == Layer::kNone,
+  require(layer.size == 1 && layer.stride == 1 && !layer.padding && layer.gate == Layer::kNone &&
+              layer.skip == Layer::kNone,
           "a mean or a norm stands alone");
 }
 
@@ -52,13 +53,17 @@ inline void require_layers(In<4> images, List<Layer> layers) {
   for (Index place = 0; place < layers.count; ++place) {
     const Layer& layer = layers.items[place];
     const auto within = [](Index low, Index value, Index high) { return low <= value && value <= high; };
-    require(within(0, layer.input, place) && within(Layer::kNone, layer.gate, place) && within(Layer::kNone, layer.skip, place),
+    require(within(0, layer.input, place) && within(Layer::kNone, layer.gate, place) &&
+                within(Layer::kNone, layer.skip, place),
             "a layer must read earlier maps");
     const Sides x = sides(layer.input);
     require(within(1, layer.size, kLargestWindow) && within(1, layer.stride, kLargestWindow) &&
-                within(0, layer.padding, layer.size - 1) && within(1, layer.groups, x.channels) && within(0, layer.tile, 4),
+                within(0, layer.padding, layer.size - 1) && within(1, layer.groups, x.channels) &&
+                within(0, layer.tile, 4),
             "a layer's window is out of range");
-    const auto reaches = [&](Index side, Index input) { return within(1, side, ceil_div(input + layer.padding, layer.stride)); };
+    const auto reaches = [&](Index side, Index input) {
+      return within(1, side, ceil_div(input + layer.padding, layer.stride));
+    };
     require(reaches(layer.height, x.height) && reaches(layer.width, x.width), "a window lies outside its map");
     require(layer.channels > 0, "a layer needs an output");
     require_shape("bias", layer.bias, {layer.channels});

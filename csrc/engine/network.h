@@ -13,11 +13,16 @@ constexpr Pool kAlone{1, nullptr};
 
 inline void run_lines(const Step& step, Range lines) {
   switch (step.layer.kind) {
-    case Layer::kExact: return convolve_exactly(step, lines);
-    case Layer::kRounded: return convolve_rounded(step, lines);
-    case Layer::kMean: return average(step, lines);
-    case Layer::kNorm: return normalise_pixels(step, lines);
-    default: return filter_channels(step, lines);
+    case Layer::kExact:
+      return convolve_exactly(step, lines);
+    case Layer::kRounded:
+      return convolve_rounded(step, lines);
+    case Layer::kMean:
+      return average(step, lines);
+    case Layer::kNorm:
+      return normalise_pixels(step, lines);
+    default:
+      return filter_channels(step, lines);
   }
 }
 
@@ -85,9 +90,11 @@ inline void run_images(Pool pool, const Plan& plan, In<4> images, List<Out<4>> o
   float* const slots = workspace<Plan>(some.size() * plan.slot_start(plan.slots));
   for (Index map = 0; map < maps.size(); ++map) {
     const Place& place = plan.places[map];
-    Map& made = maps[map] = {nullptr, place.height, place.width, place.channels, pitch_for(place.channels), some.size() * place.height};
+    Map& made = maps[map] = {
+        nullptr, place.height, place.width, place.channels, pitch_for(place.channels), some.size() * place.height};
     if (!map) made.data = const_cast<float*>(images.at(some.begin)), made.pitch = place.channels;
-    if (place.output != Layer::kNone) made.data = outputs.items[place.output].at(some.begin), made.pitch = place.channels;
+    if (place.output != Layer::kNone)
+      made.data = outputs.items[place.output].at(some.begin), made.pitch = place.channels;
     if (place.slot != Layer::kNone) made.data = slots + some.size() * plan.slot_start(place.slot);
   }
   for (Index map = 1; map < maps.size(); ++map) {
@@ -125,7 +132,8 @@ void network(Pool pool, In<4> images, List<Layer> layers, View<const Index, 1> w
     require_dense(outputs.items[i]);
   }
   const Plan plan(images, layers, wanted);
-  const Index apart = count - count % threads, group = max<Index>(1, kGroupPixels / (images.shape[1] * images.shape[2]));
+  const Index apart = count - count % threads,
+              group = max<Index>(1, kGroupPixels / (images.shape[1] * images.shape[2]));
   const Index tasks = min(apart, round_up(ceil_div(apart, group), threads));
   parallel_for(pool, tasks, [&](Index task) { run_images(kAlone, plan, images, outputs, Range(apart, task, tasks)); });
   for (Index first = apart; first < count; first += group)

@@ -140,7 +140,8 @@ FSL_INLINE void multiply_tile(const Word* left, Index rows, const Word* block, I
     }
     ahead = next;
     FSL_UNROLL
-    for (int i = 0; i < 2 * Rows; i += 3 - Vectors) put(i / 2, i % 2, __builtin_convertvector(Ints(sums[i / 2][i % 2]), Floats));
+    for (int i = 0; i < 2 * Rows; i += 3 - Vectors)
+      put(i / 2, i % 2, __builtin_convertvector(Ints(sums[i / 2][i % 2]), Floats));
   });
 }
 

@@ -81,7 +81,8 @@ class Plan {
     if (maker(map).skip == Layer::kNone) return false;
     const Place& skip = places[maker(map).skip];
     Index reads = 0;
-    for (Index link = chain_start(map); link <= map; ++link) for_operands(link, [&](Place& read) { reads += &read == &skip; });
+    for (Index link = chain_start(map); link <= map; ++link)
+      for_operands(link, [&](Place& read) { reads += &read == &skip; });
     return skip.slot != Layer::kNone && skip.last_reader == map && reads == 1;
   }
 

@@ -118,11 +118,14 @@ template <int Vectors = 2>
     Ahead ahead{reinterpret_cast<std::uintptr_t>(panel + block_words), bytes_a_word};
     for (Index first = 0; first < rows; first += kTileHeight) {
       const Word* tile = left.at(block, first);
-      multiply_tile<Vectors>(tile, rows - first, panel, words, ahead, [&](Index r, int v, Floats whole) FSL_INLINE_LAMBDA {
-        float* to = sums + (first + r) * stride + v * kWidth;
-        const Floats part = whole * step_of(tile + r * kRowWords) * Floats(load(panel + v * kWidth));
-        store(to, block ? load(to) + part : part);
-      });
+      multiply_tile<Vectors>(
+          tile, rows - first, panel, words, ahead, [&](Index r, int v, Floats whole) FSL_INLINE_LAMBDA {
+            float* to = sums + (first + r) * stride + v * kWidth;
+            // Always one multiply-add. Given a choice, the compiler fuses it for some heights of tile and not for
+            // others.
+            const Floats before = in_register(block ? load(to) : Floats{});
+            store(to, before + whole * step_of(tile + r * kRowWords) * Floats(load(panel + v * kWidth)));
+          });
     }
   }
 }

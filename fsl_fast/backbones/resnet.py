@@ -30,7 +30,7 @@ def _resnet(stem: nn.Module, depth: int, last_stride: int, dropout: float) -> St
 
 
 def resnet10(*, last_stride: Count = 2, dropout: Fraction = 0.0) -> Staged:
-    stem = nn.Sequential(ConvBN(3, 64, 7, stride=2), nn.MaxPool2d(3, 2, 1), nn.ReLU())
+    stem = nn.Sequential(ConvBN(3, 64, 7, stride=2, slope=0.0, pool="overlapping"))
     return _resnet(stem, 1, last_stride, dropout)
 
 

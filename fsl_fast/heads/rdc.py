@@ -14,7 +14,7 @@ from fsl_fast.heads.base import Features, Fitted, VectorHead, nearest
 from fsl_fast.ops.episodes import class_means, membership
 from fsl_fast.ops.rows import inverse_lengths
 
-ROUNDS = 3
+ROUNDS = 3, 2  # before the first test of the result, and before the last
 LIFT = 1e-5  # of the trace, added to each eigenvalue so that the iteration's columns stay independent
 TOLERANCE = 1e-4  # of an eigenvector's residual, relative to its value
 
@@ -40,15 +40,18 @@ def _iterated(points: Tensor, count: int) -> Tensor | None:
     matrix, chance = (points.T @ points).tanh_(), torch.Generator().manual_seed(0)
     basis = torch.cat([points.T, torch.randn(len(matrix), count, generator=chance, dtype=points.dtype)], 1)
     lift = LIFT * matrix.trace().item()
-    for _ in range(ROUNDS):
-        basis = torch.addmm(basis, matrix, basis, beta=lift)
-        factor = torch.linalg.cholesky_ex((precise := basis.double()).T @ precise, upper=True).L
-        basis = torch.linalg.solve_triangular(factor, precise, upper=True, left=False).to(points.dtype)
-    image = matrix @ basis
-    values, mixture = (x.to(points.dtype) for x in _leading((basis.T @ image).double(), count))
-    vectors = basis @ mixture
-    errors = (image @ mixture - values * vectors).norm(dim=0) / values.abs()
-    return vectors if ((errors < TOLERANCE) & ((vectors.norm(dim=0) - 1).abs() < TOLERANCE)).all() else None
+    for rounds in ROUNDS:
+        for _ in range(rounds):
+            precise = torch.addmm(basis, matrix, basis, beta=lift).double()
+            factor = torch.linalg.cholesky_ex(precise.T @ precise, upper=True).L
+            basis = torch.linalg.solve_triangular(factor, precise, upper=True, left=False).to(points.dtype)
+        image = matrix @ basis
+        values, mixture = (x.to(points.dtype) for x in _leading((basis.T @ image).double(), count))
+        vectors = basis @ mixture
+        errors = (image @ mixture - values * vectors).norm(dim=0) / values.abs()
+        if ((errors < TOLERANCE) & ((vectors.norm(dim=0) - 1).abs() < TOLERANCE)).all():
+            return vectors
+    return None
 
 
 def _subspace(points: Tensor, dimensions: int) -> Tensor:

@@ -48,6 +48,9 @@ def bn_pool_relu(
     limits.check_layer(pixels, z.shape[1], z.shape[1], taps=0)
     if pixels < 2:
         raise InputError(f"Expected more than 1 value per channel when training, got z of {list(z.shape)}.")
+    if pool == "overlapping" and (skip is not None or not z.is_cpu):  # no kernel has both
+        normalised = bn_pool_relu(z, gamma, beta, running_mean, running_var, skip, 1.0, "none", momentum, eps)
+        return ending(normalised, None, slope, pool)
     if not use_kernel("bn_pool_relu", z, gamma, beta, running_mean, running_var, skip, slope=slope, pool=pool):
         return ending(F.batch_norm(z, running_mean, running_var, gamma, beta, True, momentum, eps), skip, slope, pool)
 

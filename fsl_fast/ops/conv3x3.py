@@ -29,7 +29,8 @@ def conv3x3(
     Args:
         x, weight: [B,C,H,W] and [K,C,3,3]. The kernel reads channels-last tensors in place, and returns one.
         bias, skip: [K] and [B,K,H,W].
-        pool: 2x2 max pooling, which drops a last odd row and column ("floor") or keeps them ("ceil").
+        pool: 2x2 max pooling, which drops a last odd row and column ("floor") or keeps them ("ceil"); or
+            3x3 at stride 2 with padding 1 ("overlapping").
 
     >>> y = conv3x3(torch.randn(8, 3, 32, 32), torch.randn(64, 3, 3, 3), slope=0.1, pool="floor")
     """

@@ -12,8 +12,9 @@ from torch import Tensor
 from fsl_fast.common.errors import InputError, unknown
 from fsl_fast.ops.dispatch import current_backend, has_kernel
 
-# 2x2 max pooling, which drops a last odd row and column ("floor") or keeps them ("ceil").
-Pool = Literal["none", "floor", "ceil"]
+# 2x2 max pooling, which drops a last odd row and column ("floor") or keeps them ("ceil"); or a ResNet's first, of
+# 3x3 at stride 2 with padding 1.
+Pool = Literal["none", "floor", "ceil", "overlapping"]
 
 
 def kernels_pay(x: Tensor) -> bool:
@@ -26,7 +27,9 @@ def ending(y: Tensor, skip: Tensor | None, slope: float, pool: str) -> Tensor:
     """leaky_relu(max_pool(y + skip)), which may overwrite y. A rising activation commutes with the maximum."""
     if skip is not None:
         y = y + skip
-    if pool != "none":
+    if pool == "overlapping":
+        y = F.max_pool2d(y, 3, 2, 1)
+    elif pool != "none":
         y = F.max_pool2d(y, 2, ceil_mode=pool == "ceil")
     return y if slope == 1 else F.leaky_relu_(y, slope) if slope else y.relu_()
 
@@ -44,7 +47,7 @@ def check_ending(shape: Sequence[int], skip: Tensor | None, slope: float, pool: 
 
 def new_maps(like: Tensor, shape: Sequence[int], pool: str = "none") -> Tensor:
     """Unfilled and channels-last, with the sides that pooling leaves."""
-    sides = [side if pool == "none" else (side + (pool == "ceil")) // 2 for side in shape[2:]]
+    sides = [side if pool == "none" else (side + (pool != "floor")) // 2 for side in shape[2:]]
     return torch.empty([*shape[:2], *sides], dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 

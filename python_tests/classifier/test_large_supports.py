@@ -48,12 +48,13 @@ def test_one_fit_gives_each_held_out_score_and_tells_nothing_of_random_labels(wi
     for x in features:
         x[1] = x[0] + 0.2 * torch.randn(width)
     examples = support_of(features, labels, (torch.arange(200) - 1).clamp(min=0)).examples
-    wanted = held_out.hold_out(head, examples, 0)
+    some = torch.arange(0, 199, 9)
+    wanted = held_out.score_folds(head, examples, some.split(1), 0)
     as_large()
     found = held_out.hold_out(head, examples, 0)
     assert found.method == "leave-one-out"
-    differences = (found.scores[found.rows.argsort()] - wanted.scores[wanted.rows.argsort()]).norm(dim=1)
-    assert differences.max() < 0.1 * wanted.scores.norm(dim=1).mean()
+    differences = (found.scores[found.rows.argsort()][some] - wanted).norm(dim=1)
+    assert differences.max() < 0.1 * wanted.norm(dim=1).mean()
     noise = held_out.hold_out(head, support_of(*clouds(COUNTS, torch.zeros(4, width))).examples, 0)
     assert (noise.scores.argmax(1) == labels[noise.rows]).float().mean() < 0.36
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from fsl_fast import InputError, heads
 from python_tests import oracles
 from python_tests.heads.cases import WAYS, WIDTH, make_bank, make_episodes, make_head
-from python_tests.ops.cases import make_episodes
+from python_tests.ops import cases
 
 
 def one_episode(head, **sizes):
@@ -117,6 +117,6 @@ def test_learned_parts_refuse_other_sizes(name, shape, ways, message):
 @torch.no_grad()
 def test_kernels_give_what_plain_pytorch_does_in_float64(name):
     torch.manual_seed(0)
-    head, episodes = heads.create(name), make_episodes([4] * 7, 37, count=3, rows=300)
+    head, episodes = heads.create(name), cases.make_episodes([4] * 7, 37, count=3, rows=300)
     bank = torch.randn(300, *([2, 3] if name == "frn" else []), 83).relu()
     torch.testing.assert_close(head([bank], episodes).double(), head([bank.double()], episodes), atol=2e-4, rtol=0)

@@ -43,7 +43,7 @@ class Draw(random.Random):
         return ops.Episodes(torch.randint(rows, labels.shape), labels, query, ways, torch.randint(99, (count,))), rows
 
     def ending(self):
-        return {"slope": self.choice([0.0, 0.1, 1.0]), "pool": self.choice(["none", "floor", "ceil"])}
+        return {"slope": self.choice([0.0, 0.1, 1.0]), "pool": self.choice(["none", "floor", "ceil", "overlapping"])}
 
 
 # Each gives a function, and the floating-point tensors that it takes.
@@ -196,6 +196,8 @@ def means_another_call(name, leaves, place, axis, size):
         optional = {"conv3x3": (3, 4), "bn_pool_relu": (4,), "bn_pool_relu_backward": (5,)}[name]
         near = abs(size - tensor.shape[axis]) <= 2  # an odd side is pooled down or up
         return (place in optional and axis == 0) or (pooled and tensor.ndim == 4 and axis in (1, 2) and near)
+    if name.startswith("bn_overlap"):
+        return tensor.ndim == 4 and axis in (1, 2) and abs(size - tensor.shape[axis]) <= 1
     if name.startswith("row_"):
         return (place, axis) == ((0, 1) if name == "row_gram" else (3, 0)) or (place, axis) == (0, 0)
     if name == "resize":

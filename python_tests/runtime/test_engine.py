@@ -87,6 +87,14 @@ def test_activations_are_more_exact_than_the_products(name):
     np.testing.assert_allclose(found.ravel(), cases.ACTIVATIONS[name](z.astype(float)), atol=2e-5, rtol=2e-5)
 
 
+@pytest.mark.parametrize("build", engine_builds())
+def test_a_deep_product_is_the_same_to_the_bit_in_a_tile_of_any_height(build):
+    draw = cases.Draw(0, Engine(build))
+    x, layer = draw.normal(17, 1000), draw.layer(1000, 70)[0]
+    for rows in range(1, 17):
+        np.testing.assert_array_equal(draw.engine.linear(x[:rows], layer), draw.engine.linear(x, layer)[:rows])
+
+
 def product(threads):
     draw = cases.Draw(0, Engine(choose_engine("auto").build, own_threads(threads)))
     return draw.engine.linear(draw.normal(300, 500), draw.layer(500, 70)[0])

@@ -17,8 +17,11 @@ def bn_pool_relu(
 ) -> tuple[Tensor, ...]:
     widened = as_dtype(z, torch.float32)
     y, mean, var = allocate(widened, gamma, beta, skip, slope, pool, eps)
-    inputs = pixels(widened), vector(gamma), vector(beta), eps, pixels(skip), slope, pool != "none"
-    native.call("bn_pool_relu", *inputs, pixels(y), mean, var)
+    inputs = pixels(widened), vector(gamma), vector(beta), eps
+    if pool == "overlapping":
+        native.call("bn_overlap_relu", *inputs, slope, pixels(y), mean, var)
+    else:
+        native.call("bn_pool_relu", *inputs, pixels(skip), slope, pool != "none", pixels(y), mean, var)
     return as_dtype(y, z.dtype), mean, var
 
 
@@ -36,7 +39,10 @@ def bn_pool_relu_backward(
 ) -> tuple[Tensor, ...]:
     widened = as_dtype(z, torch.float32)
     dz, dgamma, dbeta, dskip = allocate_gradients(grad, widened, gamma, beta, skip)
-    inputs = pixels(widened), vector(gamma), vector(beta), eps, pixels(skip), slope, pool != "none"
-    outputs = pixels(dz), pixels(dskip), dgamma, dbeta
-    native.call("bn_pool_relu_backward", pixels(grad), *inputs, *map(vector, statistics), *outputs)
+    inputs, saved = (pixels(grad), pixels(widened), vector(gamma), vector(beta), eps), map(vector, statistics)
+    if pool == "overlapping":
+        native.call("bn_overlap_relu_backward", *inputs, slope, *saved, pixels(dz), dgamma, dbeta)
+    else:
+        outputs = pixels(dz), pixels(dskip), dgamma, dbeta
+        native.call("bn_pool_relu_backward", *inputs, pixels(skip), slope, pool != "none", *saved, *outputs)
     return as_dtype(dz, z.dtype), dgamma, dbeta, as_dtype(dskip, z.dtype)

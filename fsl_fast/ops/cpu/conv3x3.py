@@ -36,7 +36,7 @@ def conv3x3(
     x: Tensor, weight: Tensor, bias: Tensor | None, skip: Tensor | None = None, slope: float = 1.0, pool: str = "none"
 ) -> Tensor:
     tile = tile_for(x.shape[2], x.shape[3], pool != "none")
-    if pool != "none" and tile % 2:  # a pooling's window would straddle two tiles
+    if pool == "overlapping" or (pool != "none" and tile % 2):  # a pooling's window would straddle two tiles
         pooled = ending(conv3x3(x, weight, bias, skip), None, slope, pool)
         return pooled.contiguous(memory_format=torch.channels_last)
     widened = as_dtype(x, torch.float32)
