@@ -125,7 +125,9 @@ def second_thread() -> Iterator[Goal]:
 
 def on_features(folder: Path, before: Path | None, scratch: Path) -> Iterator[Goal]:
     images = open_images(folder)
-    vectors, maps = Extractor(load_model(MODEL, 96)).of_set(images, range(len(images)), (VECTOR, MAP), "", cached=False)
+    vectors, maps = Extractor(load_model(MODEL, 96)).of_set(
+        images, range(len(images)), (VECTOR, MAP), images.name, cached=False
+    )
     episodes = sample_episodes(images, way=5, shot=5, query=15, count=600, seed=0).episodes
     for name, options, kind in beside_easyfsl.PAIRS[:3]:
         units = F.normalize(vectors)

@@ -39,8 +39,8 @@ def eagerly(head: heads.Head, bank: list[torch.Tensor], episodes: Episodes) -> N
             head(bank, episodes[place : place + 1])
 
 
-def _head_and_bank(name: str, rows: int, width: int) -> tuple[heads.Head, list[torch.Tensor]]:
-    learned = {"mct": {"channels": width}, "meta-linear": {"width": width}, "can": {"side": MAP_SIDE}}
+def _head_and_bank(name: str, rows: int, width: int, ways: int) -> tuple[heads.Head, list[torch.Tensor]]:
+    learned = {"mct": {"channels": width}, "meta-linear": {"width": width, "ways": ways}, "can": {"side": MAP_SIDE}}
     learned["relation"] = {"channels": width // 4, "side": MAP_SIDE}
     head, channels = heads.create(name, **learned.get(name, {})), width // 4 if name == "relation" else width
     sides = [(MAP_SIDE * -need.stage,) * 2 if need.kind == "map" else () for need in head.needs]
@@ -56,7 +56,7 @@ def of_heads() -> Iterator[str]:
         cells = []
         for ways, shots, count, width in SIZES:
             rows = 2 * ways * (shots + contests.QUERIES)
-            (head, bank), episodes = _head_and_bank(name, rows, width), contests.sample(rows, count, ways, shots)
+            (head, bank), episodes = _head_and_bank(name, rows, width, ways), contests.sample(rows, count, ways, shots)
             runs = [partial(head, bank, episodes), partial(eagerly, head, bank, few := episodes[: max(1, count // 16)])]
             started = time.perf_counter()
             ours, eager = best_seconds(runs, rounds=1, seconds=0)

@@ -9,6 +9,7 @@ namespace fsl {
 namespace {
 
 constexpr int kDotRows = kRegisters / 8, kDotVectors = 5;
+constexpr Index kBlockFloats = 1 << 15;  // of the vectors, which stay in the second cache while the rows pass
 
 // kDotRows rows, less `origin` if Centred, times themselves and times `Count` of the vectors from `first` on, into
 // `products [kDotRows,vectors]`. `rows` goes on with as many that come next, and one that is needed later. Those are
@@ -107,20 +108,23 @@ void row_products(Pool pool, In<2> features, View<const Index, 2> rows, In<3> ve
   require_shape("squares", squares, rows.shape);
   require_rows(features, rows, origins);
   const Index pieces = pieces_for(pool.threads, episodes, count / 64);
+  const Index most = kDotVectors * max<Index>(1, kBlockFloats / kDotVectors / max<Index>(1, width));
   const auto dot = origins.shape[0] ? dot_rows<true> : dot_rows<false>;
   parallel_for(pool, episodes * pieces, [&](Index task) {
     const Index e = task / pieces;
     const Range part(count, task % pieces, pieces);
-    const Matrix<float> found(kDotRows, k);
-    for (Index i = part.begin; i < part.end; i += kDotRows) {
-      const float* some[2 * kDotRows + 1];
-      float own[kDotRows];
-      for (Index r = 0; r <= 2 * kDotRows; ++r) some[r] = features.at(*rows.at(e, min(i + r, part.end - 1)));
-      dot(some, origins.shape[0] ? origins.at(e) : nullptr, {vectors.at(e), k, vectors.stride[1], 1}, width, 0, own,
-          found);
-      for (Index r = 0; r < min<Index>(kDotRows, part.end - i); ++r) {
-        *squares.at(e, i + r) = own[r];
-        for (Index c = 0; c < k; ++c) *products.at(e, c, i + r) = found[r][c];
+    const Matrix<float> found(kDotRows, min(k, most));
+    for (Index first = 0; first == 0 || first < k; first += most) {
+      const Factor<float> block{vectors.at(e, first), min(most, k - first), vectors.stride[1], 1};
+      for (Index i = part.begin; i < part.end; i += kDotRows) {
+        const float* some[2 * kDotRows + 1];
+        float own[kDotRows];
+        for (Index r = 0; r <= 2 * kDotRows; ++r) some[r] = features.at(*rows.at(e, min(i + r, part.end - 1)));
+        dot(some, origins.shape[0] ? origins.at(e) : nullptr, block, width, 0, own, found);
+        for (Index r = 0; r < min<Index>(kDotRows, part.end - i); ++r) {
+          *squares.at(e, i + r) = own[r];
+          for (Index c = 0; c < block.rows; ++c) *products.at(e, first + c, i + r) = found[r][c];
+        }
       }
     }
   });

@@ -106,10 +106,11 @@ def fit_novelty_thresholds(between: Tensor, labels: Tensor, seed: int) -> list[f
 
 def novelty_thresholds(vectors: Tensor, support: Support, seed: int) -> list[float]:
     """`fit_novelty_thresholds` from the support's `vectors`. Of a large one, only some examples are held out."""
-    labels, rows = support.examples.labels.cpu(), support.examples.rows
+    labels, rows = support.examples.labels, support.examples.rows
     if len(labels) <= LARGE_SUPPORT:
         return fit_novelty_thresholds(distances_between_examples(vectors, support), labels, seed)
     # The order within a class is that of the digests, and so as good as random: its first images are a thinned support.
+    labels = labels.cpu()
     counts, ranks = labels.bincount(), torch.cat([torch.arange(size) for size in class_sizes(labels)])
     probes = (ranks < max(2, LARGE_SUPPORT // len(counts))).nonzero()[:, 0]
     distances, groups, by_rank = Distances(vectors), support.groups.cpu(), []

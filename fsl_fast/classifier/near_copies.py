@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.sparse.csgraph import connected_components
@@ -92,18 +93,16 @@ def group_near_copies(labels: Tensor, features: Features, spectra: Tensor) -> Te
 
     A copy of a copy is in the same group. An image whose spectrum is not known has one of zeros.
     """
-    firsts, rows = torch.arange(len(labels)), torch.arange(len(labels), device=labels.device)
-    witnesses = rows[:: math.ceil(len(rows) / MOST_WITNESSES)]
+    firsts = torch.arange(len(labels), device=labels.device)
+    rows, step = firsts.clone(), math.ceil(len(labels) / MOST_WITNESSES)
     for members in rows.split(class_sizes(labels)):
-        others = spectra[witnesses] * (labels[witnesses] != labels[members[0]])[:, None]
+        others = spectra[::step] * (labels[::step] != labels[members[:1]])[:, None]
         for some in _neighbourhoods(members, features[0]):
             linked = _same_pixels(spectra[some], others) | _same_features([x[some] for x in features])
-            places, some = (
-                torch.from_numpy(connected_components(linked.cpu().numpy(), directed=False)[1]).long(),
-                some.cpu(),
-            )
-            firsts[some] = some.scatter_reduce(0, places, some, "amin", include_self=False)[places]
-    return firsts.unique(return_inverse=True)[1].to(labels.device)
+            places = connected_components(linked.cpu().numpy(), directed=False)[1]
+            leaders = np.unique(places, return_index=True)[1][places]
+            firsts[some] = some[to_device(torch.from_numpy(leaders), some.device)]
+    return (firsts == rows).cumsum(0)[firsts] - 1
 
 
 def _neighbourhoods(members: Tensor, features: Tensor) -> list[Tensor]:

@@ -52,13 +52,19 @@ def centre(cosines: Tensor, mass: Tensor) -> Tensor:
     return cosines - mass[..., None, :] @ cosines[..., : mass.shape[-1], :]
 
 
-def _choose(kernels: Tensor, spreads: Tensor, labels: Tensor) -> Tensor:
-    """The shares [E,K] of centred kernels [E,K,S,S]."""
-    size = labels.shape[1]
-    first, second = torch.triu_indices(size, size, 1, device=kernels.device)
-    pairs, alike = kernels[:, :, first, second], (labels[:, first] == labels[:, second]).to(kernels.dtype)
-    agreement = (standardise(pairs) * standardise(alike)[:, None]).sum(2)
-    return _shares(agreement, alike.sum(1, keepdim=True), spreads)
+def _agreement(kernels: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """Of centred kernels [E,K,S,S] with the labels, [E,K], and the number [E,1] of pairs within a class."""
+    diagonals, counts = kernels.diagonal(dim1=2, dim2=3), members.sum(1)
+    pairs, trace = kernels.shape[2] * (kernels.shape[2] - 1), diagonals.sum(2)
+    mean = (kernels.sum((2, 3)) - trace) / max(1, pairs)
+    deviations = kernels - mean[..., None, None]
+    deviations.diagonal(dim1=2, dim2=3).zero_()
+    within = (deviations.flatten(2) @ (members @ members.mT).flatten(1)[..., None])[..., 0]
+    alike = (counts * (counts - 1)).sum(1, keepdim=True)  # in both orders, as `pairs` is
+    lengths = (
+        torch.linalg.vector_norm(deviations, dim=(2, 3)).clamp(min=1e-12) * (alike * (1 - alike / max(1, pairs))).sqrt()
+    )
+    return within / lengths.clamp(min=1e-12), alike / 2
 
 
 def _shares(agreement: Tensor, count: Tensor, spreads: Tensor) -> Tensor:
@@ -79,7 +85,7 @@ def solve(cosines: Tensor, labels: Tensor, ways: int, penalty: float) -> Solutio
     mass = averages.sum(2) / ways
     kernels = centre(cosines, mass[:, None])
     spreads = (kernels.diagonal(dim1=2, dim2=3) * mass[:, None]).sum(2).clamp(min=LEAST_SPREAD)
-    mix = _choose(kernels, spreads, labels)
+    mix = _shares(*_agreement(kernels, members), spreads)
     scales = mix / spreads
     kernel = (scales[..., None, None] * kernels).sum(1)
     ridge = torch.diag_embed(penalty / (mass * size))
