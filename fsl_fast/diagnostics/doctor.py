@@ -132,9 +132,7 @@ def _facts() -> dict[str, str]:
 def _engine() -> str:
     """Choosing one checks it."""
     engine = choose_engine("auto")
-    return (
-        f"{engine.build} (runs here: {', '.join(engine_builds())})" if engine else "none; transformers run in PyTorch"
-    )
+    return f"{engine.build} (runs here: {', '.join(engine_builds())})" if engine else "none; networks run in PyTorch"
 
 
 def _check(name: str, device: str, dtype: torch.dtype = torch.float32) -> Check:

@@ -30,6 +30,7 @@ FEATURES = tuple(mix_ridge.PRIORS)  # the vector is the first
 # Whole images side by side need no barriers, but each takes Python's lock now and then.
 MOST_IMAGES_AT_ONCE = 8
 MOST_THREADS_AN_IMAGE = 16
+PIXELS_AT_ONCE = 300**2  # with fewer, a pass waits on reading the weights
 
 
 class NativeModel:
@@ -63,17 +64,19 @@ class NativeModel:
         return self.preprocessing.pixels(image)
 
     def predict_batches(self, images: Iterator[np.ndarray]) -> Iterator[BatchOutcome]:
-        """An image for each thread; fewer images than threads share them out."""
-        if first := list(islice(images, min(self.threads, MOST_IMAGES_AT_ONCE))):
+        """An image for each thread, or a few small ones; fewer images than threads share them out."""
+        count = max(1, PIXELS_AT_ONCE // self.preprocessing.size**2)
+        groups = iter(lambda: list(islice(images, count)), [])
+        if first := list(islice(groups, min(self.threads, MOST_IMAGES_AT_ONCE))):
             label = partial(self._label, threads=self._threads_each(len(first)))
-            yield from in_order(ThreadPoolExecutor(len(first)), label, chain(first, images), 2 * len(first))
+            yield from in_order(ThreadPoolExecutor(len(first)), label, chain(first, groups), 2 * len(first))
 
     def _threads_each(self, images: int) -> int:
         return min(MOST_THREADS_AN_IMAGE, self.threads // images)
 
-    def _label(self, pixels: np.ndarray, threads: int) -> BatchOutcome:
+    def _label(self, pixels: list[np.ndarray], threads: int) -> BatchOutcome:
         with self._blaming_the_file():
-            images = self.preprocessing.normalised(pixels[None])
+            images = self.preprocessing.normalised(np.stack(pixels))
             vectors, found = self.network.run(images, self.stages, own_threads(threads))
             stages = [found.get(place) for place in range(self.network.depth)]
             features = [feature.read(stages) if feature.reach else vectors for feature in FEATURES]
