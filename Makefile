@@ -10,13 +10,17 @@ ON_OLDEST := $(addprefix python_tests/, cli data reports store images/test_image
 # This test's oracle follows Pillow's order of the two resizing passes, which older releases do not share with us.
 ON_OLDEST += --deselect python_tests/images/test_images.py::test_preprocessing_equals_torchvision
 
-.PHONY: demo test test-full test-oldest lint bench gpu-check
+.PHONY: demo test test-sanitizers test-full test-oldest lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/fsl-fast demo
 
 test: .venv/installed
 	$(BIN)/pytest $(PARALLEL) -m "not full"
+
+# Nearly all its time goes to compiling.
+test-sanitizers: .venv/installed
+	$(BIN)/pytest $(PARALLEL) -k "sanitize and sample" python_tests/ops python_tests/runtime
 
 test-full: .venv/installed
 	$(BIN)/pytest $(PARALLEL)

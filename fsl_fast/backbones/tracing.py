@@ -122,7 +122,7 @@ class _Tracer(TorchFunctionMode):
         """Either may be None, a number, or a tensor with one for each channel."""
         if factors is None and bias is None and not fields:
             return x
-        found = {}
+        found: dict[str, Any] = {}
         for name, given in ("factors", 1 if factors is None else factors), ("bias", 0 if bias is None else bias):
             require(not self.is_traced(given))
             if not (isinstance(given, Tensor) and given.shape == x.shape[2:]):

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from fsl_fast import __version__
 from fsl_fast.backbones import VECTOR, Backbone, Feature
-from fsl_fast.backbones.description import Description
 from fsl_fast.classifier.decision import Decision
 from fsl_fast.classifier.file import Classifier, kept_features
 from fsl_fast.common.errors import InputError
@@ -33,6 +32,7 @@ from fsl_fast.runtime import mix_ridge
 from fsl_fast.runtime.decision import Verdict
 from fsl_fast.runtime.features import stages_read
 from fsl_fast.runtime.networks import is_transformer
+from fsl_fast.runtime.transformer import TransformerSpec
 from fsl_fast.runtime.onnx_model import FORMAT
 
 Feeds = dict[str, np.ndarray]
@@ -86,13 +86,13 @@ class Embedder:
         as_named = not any(isinstance(one, Backbone) and one.has_unstated_settings for one in backbone.modules())
         description = backbone.describe_for_engine(size) if one_pass and as_named and backbone.may_suit_engine else None
         if description and is_transformer(description.spec) and onnx_transformer.can_write(description.spec):
-            return self._written(description)
+            return self._written(description.spec, description.tensors)
         blank = {"pixels": torch.zeros(2, 3, size, size, dtype=torch.uint8)}
         return trace("model", backbone, self.extract, blank, self.names)
 
-    def _written(self, description: Description) -> onnx.ModelProto:
-        graph, wanted = Graph("model"), stages_read(self.needs, len(description.spec["blocks"]))
-        vectors, stages = onnx_transformer.write(graph, description, self.model.preprocessing, wanted)
+    def _written(self, spec: TransformerSpec, tensors: dict[str, Tensor]) -> onnx.ModelProto:
+        graph, wanted = Graph("model"), stages_read(self.needs, len(spec["blocks"]))
+        vectors, stages = onnx_transformer.write(graph, spec, tensors, self.model.preprocessing, wanted)
         for name, feature in zip(self.names, self.needs, strict=True):
             graph.output(name, feature.read(stages) if feature.reach else vectors)
         return graph.model

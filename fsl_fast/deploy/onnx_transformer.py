@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import onnx
+from torch import Tensor
 
-from fsl_fast.backbones.description import Description
 from fsl_fast.deploy.onnx_arrays import Graph, Recorded
 from fsl_fast.images import Preprocessing
 from fsl_fast.runtime.transformer import BlockSpec, LinearSpec, NormSpec, TransformerSpec
@@ -39,11 +39,11 @@ ACTIVATIONS: dict[str, Callable[[Any, str], str]] = {
 
 
 def write(
-    op: Graph, description: Description, preprocessing: Preprocessing, wanted: Collection[int]
+    op: Graph, spec: TransformerSpec, tensors: dict[str, Tensor], preprocessing: Preprocessing, wanted: Collection[int]
 ) -> tuple[Recorded, list[Recorded | None]]:
     """From the input `pixels`: the vector, and the stage of each block that is wanted."""
-    spec, size, stages = description.spec, preprocessing.size, list[Recorded | None]()
-    arrays = {name: tensor.numpy() for name, tensor in description.tensors.items()}
+    size, stages = preprocessing.size, list[Recorded | None]()
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
     start, filters = arrays[spec["start"]], arrays[spec["patches"]]
     (tokens, width), side = start.shape, filters.shape[2]
     prefix = tokens - (size // side) ** 2

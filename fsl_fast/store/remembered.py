@@ -58,8 +58,8 @@ class Remembered(Backbone):
         self._path = cache_folder() / "models" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
         self._facts = _read(self._path) or self._first_facts()
         self.name, self.options = self._facts["name"], self._facts["options"]
-        fields = self._facts["preprocessing"].items()
-        self.preprocessing = Preprocessing(**{name: tuple(x) if isinstance(x, list) else x for name, x in fields})
+        fields = self._facts["preprocessing"]
+        self.preprocessing = Preprocessing(**{**fields, "mean": tuple(fields["mean"]), "std": tuple(fields["std"])})
 
     @cached_property
     def _model(self) -> Model:

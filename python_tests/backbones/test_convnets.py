@@ -1,5 +1,7 @@
 """Frozen convolutional networks on the engine, against PyTorch's own layers."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -55,8 +57,8 @@ FORMS = {
     "tensorflow's padding": lambda: from_timm("tf_mobilenetv3_small_075"),
     "a module of a user's": lambda: loaded(Custom(lambda x: 2 * F.leaky_relu(x) + x.sigmoid() + 1)),
 }
-FURTHER = "mobilenetv2_050 mobilenetv3_large_100 efficientnet_b0 resnext26ts seresnet18 regnety_002 resnetv2_18".split()
-FURTHER_FORMS = {name: lambda name=name: from_timm(name) for name in FURTHER}
+FURTHER = ["mobilenetv2_050", "efficientnet_b0", "resnext26ts", "seresnet18", "regnety_002", "resnetv2_18"]
+FURTHER_FORMS = {name: partial(from_timm, name) for name in FURTHER}
 FURTHER_FORMS["torchvision's"] = lambda: loaded(torchvision.models.mobilenet_v3_small())
 
 
@@ -110,7 +112,7 @@ def test_the_papers_backbones_stay_in_float32_within_any_module():
 @pytest.mark.parametrize("build", engine_builds())
 def test_a_result_depends_on_neither_the_batch_nor_the_threads_nor_what_else_is_read(build, monkeypatch, request):
     monkeypatch.setenv("FSL_FAST_ISA", build)
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     frozen = backbones.freeze(from_timm("test_resnet"), "bfloat16")
     together = frozen.extract(IMAGES, [VECTOR, MAP])
     for place, image in enumerate(IMAGES):

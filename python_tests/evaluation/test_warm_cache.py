@@ -33,7 +33,7 @@ def test_timm_is_imported_only_when_there_is_an_image_to_embed(further, stripes,
     assert in_a_new_process(stripes / "val").stdout.split()[2] == "True"
     (memo,) = (private_cache / "models").iterdir()
     facts = json.loads(memo.read_text())
-    for changed in {**facts, "files": dict.fromkeys(facts["files"], [0, 0, 0]), "digest": ""}, "damaged":
+    for changed in {**facts, "files": dict.fromkeys(facts["files"], 0), "digest": ""}, "damaged":
         memo.write_text(json.dumps(changed))
         assert in_a_new_process(stripes / "test").stdout.split() == cold
     memo.write_text(json.dumps({**facts, "digest": "of weights that the hub has since replaced"}))

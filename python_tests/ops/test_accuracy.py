@@ -51,7 +51,7 @@ def test_reference(check, examples):
     ("vector_bytes", "flags", "examples"),
     [
         # No emulator has AVX-512. Its source, built for AVX2, tests all that depends on having 16 lanes.
-        pytest.param(64, f"{SANITIZERS} {AVX2}", 10, id="16-lanes-sanitized-sample"),
+        pytest.param(64, f"{SANITIZERS} {AVX2}", 10, id="16-lanes-sanitized-sample", marks=pytest.mark.full),
         pytest.param(64, f"{SANITIZERS} {AVX2}", 100, id="16-lanes-sanitized", marks=pytest.mark.full),
         pytest.param(64, f"-O3 {AVX2}", 100, id="16-lanes", marks=pytest.mark.full),
         pytest.param(32, f"{SANITIZERS} {AVX2}", 100, id="avx2-sanitized", marks=pytest.mark.full),

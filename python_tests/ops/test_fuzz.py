@@ -20,7 +20,8 @@ def test_installed_extension(calls):
 
 
 @pytest.mark.skipif("avx2" not in usable, reason="this CPU lacks AVX2")
-@pytest.mark.parametrize("calls", [2000, pytest.param(100_000, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("calls", [pytest.param(2000, id="sample"), 100_000])
 def test_under_the_sanitizers(built, calls):
     with targets.replayed(built(64, f"{targets.SANITIZERS} {targets.AVX2}")) as call:
         assert_each_kernel_answered_and_refused(fuzz(call, calls, seed=2))

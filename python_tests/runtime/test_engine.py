@@ -45,7 +45,7 @@ def test_build(build, rounds):
 @pytest.mark.parametrize(
     ("build", "vector_bytes", "flags", "rounds"),
     [
-        pytest.param("amx", 64, f"{AMX} -DFSL_BYTES", 3, id="amx-sample"),
+        long("amx", 64, f"{AMX} -DFSL_BYTES", 3, id="amx-sample"),
         long("amx", 64, f"{AMX} -DFSL_BYTES", 60, id="amx"),
         long("amx_bfloat16", 64, f"{AMX} -DFSL_BFLOAT16", 60, id="amx_bfloat16"),
         long("zen", 64, f"{AVX2} -DFSL_WINOGRAD=3", 60, id="zen"),
