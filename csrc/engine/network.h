@@ -30,7 +30,7 @@ inline void run_lines(const Step& step, Range lines) {
 class Chain {
  public:
   Chain(const Plan& plan, const Map* maps, Index last, Range lines)
-      : plan_(plan), first_(plan.chain_start(last)), links_(last - first_ + 1) {
+      : plan_(plan), maps_(maps), first_(plan.chain_start(last)), links_(last - first_ + 1) {
     Index floats = 0;
     for (Index i = links_.size() - 1; i >= 0; --i) {
       const Layer& layer = plan.maker(first_ + i);
@@ -48,7 +48,6 @@ class Chain {
     }
     float* const rings = workspace<Chain>(floats);
     for (Index i = 0; i + 1 < links_.size(); ++i) links_[i].y.data = rings + links_[i].start;
-    maps_ = maps;
   }
 
   static Step step_of(const Plan& plan, const Map* maps, Index map) {
@@ -80,7 +79,7 @@ class Chain {
   }
 
   const Plan& plan_;
-  const Map* maps_;
+  const Map* const maps_;
   const Index first_;
   const Buffer<Link> links_;
 };

@@ -172,8 +172,8 @@ def freeze(module: Module, precision: str = "auto", *, size: int | None = None) 
     Args:
         module: A backbone, or any module.
         precision: With "auto", a vision transformer or a convolutional network that the engine knows runs on it, on the
-            CPU, within 4e-3 or 1e-2 of float32. The papers' backbones stay in float32, as every layer does with
-            "float32". "bfloat16" takes the engine's fastest products, or else PyTorch's autocast.
+            CPU, with its vectors within 4e-3 or 1e-2 of float32. The papers' backbones stay in float32, as every layer
+            does with "float32". "bfloat16" takes the engine's fastest products, or else PyTorch's autocast.
         size: The side of the images that the engine is to take; by default the backbone's own. Others go to PyTorch.
 
     Example:

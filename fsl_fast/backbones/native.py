@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
 from typing import TYPE_CHECKING, Any
@@ -53,9 +54,11 @@ class NativePass:
         with evaluating(backbone), torch.autocast("cpu", enabled=False):
             if not (description := backbone.describe_for_engine(size)) or not (engine := choose_engine(precision)):
                 return None
-            found = cls(backbone, description, engine)
             image = _trial_image(description.spec["size"])
-            return found if found.agrees(backbone, image) and found.takes(image) else None
+            with suppress(ValueError):  # how the kernels refuse a shape
+                if (found := cls(backbone, description, engine)).agrees(backbone, image) and found.takes(image):
+                    return found
+        return None
 
     def agrees(self, backbone: Backbone, image: Tensor) -> bool:
         ours, theirs = (

@@ -125,7 +125,7 @@ class _Tracer(TorchFunctionMode):
         found: dict[str, Any] = {}
         for name, given in ("factors", 1 if factors is None else factors), ("bias", 0 if bias is None else bias):
             require(not self.is_traced(given))
-            if not (isinstance(given, Tensor) and given.shape == x.shape[2:]):
+            if not (isinstance(given, Tensor) and given.shape == x.shape[2:] and given.dtype == torch.float32):
                 given = torch.as_tensor(given, dtype=torch.float32).flatten().expand(x.shape[2]).contiguous()
             found[name] = self.constant(given)
         return self.emit("affine", x, **found, **fields)

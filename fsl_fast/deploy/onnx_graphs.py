@@ -32,8 +32,8 @@ from fsl_fast.runtime import mix_ridge
 from fsl_fast.runtime.decision import Verdict
 from fsl_fast.runtime.features import stages_read
 from fsl_fast.runtime.networks import is_transformer
-from fsl_fast.runtime.transformer import TransformerSpec
 from fsl_fast.runtime.onnx_model import FORMAT
+from fsl_fast.runtime.transformer import TransformerSpec
 
 Feeds = dict[str, np.ndarray]
 

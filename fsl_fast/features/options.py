@@ -23,8 +23,8 @@ from fsl_fast.common.job_options import (
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Options):
     precision: Precision = option(
-        "auto runs a pretrained network on the CPU in 16-bit integers, within 1e-2 of float32. bfloat16 is coarser, "
-        "and the fastest that the hardware has.",
+        "auto runs a pretrained network on the CPU in 16-bit integers, its vectors within 1e-2 of float32. bfloat16 "
+        "is coarser, and the fastest that the hardware has.",
         "auto",
     )
 

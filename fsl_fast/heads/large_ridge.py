@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_fast.heads.base import Features
+from fsl_fast.ops.solving import solved
 from fsl_fast.runtime.mix_ridge import standardise
 
 BLOCK = 512  # rows at a time
@@ -72,26 +73,49 @@ class Regression:
         penalty = max(penalty, torch.finfo(rows.dtype).eps * torch.linalg.vector_norm(rows).item() ** 2)
         self.rows, self.penalty, self.by_images = rows, penalty, len(rows) <= rows.shape[1]
         self.factor = _factor(rows if self.by_images else rows.T, penalty)
+        self.weight, self.residuals = self._fitted(targets)
+
+    def _fitted(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.by_images:
             dual = self._divided(targets)
-            self.weight, self.residuals = dual.T @ rows, penalty * dual
-        else:
-            self.weight = self._divided(rows.T @ targets).T
-            self.residuals = targets - rows @ self.weight.T
+            return dual.T @ self.rows, self.penalty * dual
+        weight = self._divided(self.rows.T @ targets).T
+        return weight, targets - self.rows @ weight.T
 
-    def unexplained(self) -> Tensor:
-        """[S]: 1 less each row's leverage. Left out of the fit, a row has its residual divided by that."""
-        found = []
-        for block in _blocks(len(self.rows)):
-            if self.by_images:  # the inverse's columns are zeros above the diagonal
-                factor = self.factor[block.start :, block.start :]
-                units = torch.eye(len(factor), len(self.rows[block]), dtype=factor.dtype, device=factor.device)
-                found.append(self.penalty * torch.linalg.solve_triangular(factor, units, upper=False).square().sum(0))
-            else:
-                found.append(
-                    1 - torch.linalg.solve_triangular(self.factor, self.rows[block].T, upper=False).square().sum(0)
-                )
-        return torch.cat(found)
+    def unexplained(self, some: Tensor) -> Tensor:
+        """[n,n]: the identity less the hat matrix, among those rows."""
+        if not self.by_images:
+            whitened = torch.linalg.solve_triangular(self.factor, self.rows[some].T, upper=False)
+            return torch.eye(len(some), dtype=whitened.dtype, device=some.device) - whitened.T @ whitened
+        first = int(some.min())  # the inverse's columns are zeros above the diagonal
+        units = F.one_hot(some - first, len(self.rows) - first).T.to(self.rows.dtype)
+        whitened = torch.linalg.solve_triangular(self.factor[first:, first:], units, upper=False)
+        return self.penalty * whitened.T @ whitened
+
+    def left_out(self, labels: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+        """For each row, of a fit without it: its own residual, and the change in the sum of w^2 residual over the rows.
+
+        Rows come multiplied by the root of their weight w = S `mass`, as that residual does. The fit has an intercept,
+        and the rest of the row's class of n gains the share a = 1 / (n - 1) in weight. With U the `unexplained` among
+        the class and M = I + a (I - U), Sherman and Morrison's formula gives both from M^-1 U and M^-1 residuals.
+        A class beyond a block is taken in parts, as M is then near I.
+        """
+        counts, weights = labels.bincount(), mass * len(mass)
+        of_weights = self._fitted((weights.sqrt() * (weights - mass @ weights))[:, None])[1][:, 0]
+        residuals, changes = torch.empty_like(self.residuals), torch.empty_like(self.residuals)
+        for some in labels.argsort(stable=True).split(_whole_classes(counts.tolist())):
+            own, roots = labels[some], mass[some].sqrt()
+            alike, shares = (own[:, None] == own).to(mass.dtype), 1 / (counts[own] - 1).clamp(min=1)
+            unexplained = (self.unexplained(some) - roots[:, None] * roots) * alike
+            identity = torch.eye(len(some), dtype=mass.dtype, device=some.device)
+            both = torch.cat([unexplained, self.residuals[some]], 1)
+            kept, shifted = solved(identity + shares[:, None] * (identity - unexplained), both).tensor_split(
+                [len(some)], 1
+            )
+            residuals[some] = shifted / kept.diagonal().clamp(min=1e-12)[:, None]
+            gains = shares * ((1 + shares) * weights[some] ** 1.5 + of_weights[some])
+            changes[some] = (alike * gains) @ shifted - (of_weights[some] + gains @ kept)[:, None] * residuals[some]
+        return residuals, changes
 
     def _divided(self, x: Tensor) -> Tensor:
         halfway = torch.linalg.solve_triangular(self.factor, x, upper=False)
@@ -111,6 +135,16 @@ def _factor(rows: Tensor, penalty: float) -> Tensor:
         gram[block.start :, block] = rows[block.start :] @ rows[block].T
     gram.diagonal().add_(penalty)
     return torch.linalg.cholesky_ex(gram, out=(gram, gram.new_empty((), dtype=torch.int32))).L
+
+
+def _whole_classes(counts: list[int]) -> list[int]:
+    """The sizes of blocks that cut no class, unless it is larger than a block."""
+    sizes = [0]
+    for part in (min(BLOCK, count - first) for count in counts for first in range(0, count, BLOCK)):
+        if sizes[-1] + part > BLOCK:
+            sizes.append(0)
+        sizes[-1] += part
+    return sizes
 
 
 def _blocks(count: int) -> Iterator[slice]:

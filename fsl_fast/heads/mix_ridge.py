@@ -110,16 +110,15 @@ class LargeFit:
         scatter = (mix / spreads) @ units.squares.sum(1) - explained
         self.targets, self.roots = SCALE * (members - 1 / ways), (self.mass * size).sqrt()[:, None]
         self.regression = Regression(rows.mul_(self.roots), self.targets * self.roots, penalty)
-        dual = self.regression.residuals * self.roots / self.regression.penalty
-        bias = scatter / max(1, size - ways) * (self.mass @ dual)
+        self.offset_factor = scatter / max(1, size - ways) / (size * self.regression.penalty)
+        bias = self.offset_factor * (self.roots**3 * self.regression.residuals).sum(0)
         fitted = {"origin": units.origin, "weight": self.regression.weight * columns, "bias": bias, "mix": mix}
         self.fitted = {name: tensor.float() for name, tensor in fitted.items()}
 
-    def left_out(self) -> Tensor:
-        """The mix and the classes' weights stay those of the whole, which one image among so many hardly moves."""
-        unexplained = self.regression.unexplained() - self.mass  # an image also draws the origin towards itself
-        residuals = self.regression.residuals / self.roots / unexplained.clamp(min=1e-12)[:, None]
-        return (self.targets - residuals).float() + self.fitted["bias"]
+    def left_out(self, labels: Tensor) -> Tensor:
+        """The mix and the spreads stay those of the whole, which one image among so many hardly moves."""
+        residuals, changes = self.regression.left_out(labels, self.mass)
+        return (self.targets - residuals / self.roots + self.offset_factor * changes).float() + self.fitted["bias"]
 
 
 def from_cosines(
@@ -177,7 +176,7 @@ class MixRidge(Head):
 
     def leave_one_out(self, support: Features, labels: Tensor, ways: int) -> tuple[Fitted, Tensor]:
         whole = LargeFit(support, labels, ways, self.penalty)
-        return whole.fitted, whole.left_out()
+        return whole.fitted, whole.left_out(labels)
 
     def forward(self, bank: Features, episodes: Episodes) -> Tensor:
         size = episodes.support.shape[1]

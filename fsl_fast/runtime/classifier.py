@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Classifier(Predictor):
     """The .safetensors file that `fsl-fast fit` wrote, or the ONNX file that `fsl-fast export` made of it.
 
-    The former must have the default head, and a network that the engine knows, as the default model is.
+    The former must have the default head, and a network that the engine knows and that was given by name or path.
 
     Args:
         path: The file.

@@ -104,6 +104,7 @@ class _Fusion:
         weight = self.tensor(op["weight"])
         layer = Draft.convolution(op["shape"], self.maps[value], op["window"], op["groups"], weight, self.means[value])
         layer.earlier = self.convolutions[value]
+        layer.keeps_sides = value > 0 and [*self.drafts[layer.input - 1].shape[:2]] == [*op["shape"][:2]]
         if layer.kind == "convolution" and (last := self._private(value)) and last.only_gates:
             layer.input, layer.gate = last.input, self.drafts.pop().gate
         self.drafts.append(layer)

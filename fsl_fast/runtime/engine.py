@@ -94,6 +94,9 @@ class Layers(tuple[Layer, ...]):
     def capsules(self) -> list[Any]:
         return [*map(_capsule, self)]
 
+    def __getstate__(self) -> None:
+        """Capsules cannot be pickled."""
+
 
 class Rotation(NamedTuple):
     """Rotary positions, as `attention` in csrc/engine/engine.h takes them."""

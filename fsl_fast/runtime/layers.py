@@ -53,6 +53,7 @@ class Draft:
     weight: np.ndarray | None = None  # [outputs,size,size,inputs]
     mean: np.ndarray | None = None  # of the input's channels
     earlier: int = 0  # the most convolutions on a way from the images to its input
+    keeps_sides: bool = False  # a window says nothing of further padding below and to the right
     factors: np.ndarray | None = None
     bias: np.ndarray | None = None
     gate: int = NONE
@@ -123,7 +124,7 @@ class Draft:
     def _tile(self, engine: Engine) -> int:
         """Of Winograd's method, or 0. bfloat16 is too coarse for it, and its products too quick to need it."""
         assert self.weight is not None
-        plain = tuple(self.window) == (3, 1, 1) and self.groups == 1 and self.gate == NONE
+        plain = self.keeps_sides and tuple(self.window) == (3, 1, 1) and self.groups == 1 and self.gate == NONE
         if not plain or self.weight.shape[3] < FEWEST_WINOGRAD_INPUTS or engine.arithmetic != INT16:
             return 0
         return next((tile for tile, side in LEAST_SIDES.items() if min(self.shape[:2]) >= side), 0)

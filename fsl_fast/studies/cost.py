@@ -91,7 +91,7 @@ def _blank(backbone: backbones.Backbone, size: int, count: int) -> Tensor:
 
 
 def _time(backbone: backbones.Backbone, size: int, count: int) -> tuple[float, float]:
-    device, frozen = backbone.device, backbones.freeze(backbone)
+    device, frozen = backbone.device, backbones.freeze(backbone, size=size)
     backbone.requires_grad_(True)  # MTL freezes its convolutions, but pays for their gradients
     images = _blank(backbone, size, count)
     with seeded(0, device), torch.enable_grad():

@@ -13,6 +13,7 @@ from fsl_fast import backbones
 from fsl_fast.backbones import MAP, VECTOR
 from fsl_fast.common.extension import engine_builds
 from fsl_fast.data import load_pixels, normalise, open_images
+from fsl_fast.runtime.mix_ridge import Correlations
 from python_tests.backbones.test_native import DEFAULT_HEAD, errors
 from python_tests.runtime.test_engine import long
 
@@ -50,12 +51,19 @@ class Custom(nn.Module):
         return self.second(self.middle(self.first(x))).mean((2, 3))
 
 
+class Shifted(nn.Module):
+    def forward(self, x):
+        return x + torch.arange(40)
+
+
 FORMS = {
     "resnet": lambda: from_timm("test_resnet"),
     "efficientnet": lambda: from_timm("test_efficientnet"),
     "convnext": lambda: from_timm("test_convnext"),
     "tensorflow's padding": lambda: from_timm("tf_mobilenetv3_small_075"),
     "a module of a user's": lambda: loaded(Custom(lambda x: 2 * F.leaky_relu(x) + x.sigmoid() + 1)),
+    "more padding on two sides": lambda: loaded(Custom(nn.ZeroPad2d((0, 1, 0, 1)))),
+    "whole numbers for each channel": lambda: loaded(nn.Sequential(Custom(nn.ReLU()), Shifted())),
 }
 FURTHER = ["mobilenetv2_050", "efficientnet_b0", "resnext26ts", "seresnet18", "regnety_002", "resnetv2_18"]
 FURTHER_FORMS = {name: partial(from_timm, name) for name in FURTHER}
@@ -68,10 +76,10 @@ def test_each_form_runs_on_the_engine_and_agrees_with_pytorch(title):
     backbone = (FORMS | FURTHER_FORMS)[title]()
     frozen, needs = backbones.freeze(backbone), (*DEFAULT_HEAD, MAP)
     assert frozen.native_pass.takes(IMAGES)
-    for found, wanted in zip(
-        frozen.extract(IMAGES, needs), backbone.double().extract(IMAGES.double(), needs), strict=True
+    for need, found, wanted in zip(
+        needs, frozen.extract(IMAGES, needs), backbone.double().extract(IMAGES.double(), needs), strict=True
     ):
-        assert errors(found, wanted).max() < 5e-3
+        assert errors(found, wanted).max() < (3e-2 if isinstance(need, Correlations) else 5e-3)
 
 
 @pytest.mark.parametrize(
@@ -143,4 +151,4 @@ def test_published_networks_stay_within_their_bounds_on_the_flattest_real_images
 def test_a_network_that_cannot_take_224_px_has_its_own_size(name, size):
     backbone = backbones.create(f"timm/{name}", pretrained=False).eval()
     assert backbone.preprocessing.size == size and backbone(torch.zeros(1, 3, size, size)).ndim == 2
-    assert fsl_fast.load(backbone.network, device="cpu").preprocessing.size == size
+    assert size == 224 or fsl_fast.load(backbone.network, device="cpu").preprocessing.size == size

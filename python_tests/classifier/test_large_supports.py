@@ -27,7 +27,7 @@ def as_large(monkeypatch):
 
 def support_of(features, labels, groups=None):
     names, groups = [""] * len(labels), torch.arange(len(labels)) if groups is None else groups
-    return Support([*range(len(COUNTS))], labels, names, names, features, torch.zeros(len(labels), 0), groups)
+    return Support([*range(int(labels.max()) + 1)], labels, names, names, features, torch.zeros(len(labels), 0), groups)
 
 
 @pytest.mark.parametrize("width", [12, 90], ids=["fewer features", "fewer images"])
@@ -57,6 +57,18 @@ def test_one_fit_gives_each_held_out_score_and_tells_nothing_of_random_labels(wi
     assert differences.max() < 0.1 * wanted.norm(dim=1).mean()
     noise = held_out.hold_out(head, support_of(*clouds(COUNTS, torch.zeros(4, width))).examples, 0)
     assert (noise.scores.argmax(1) == labels[noise.rows]).float().mean() < 0.36
+
+
+@pytest.mark.parametrize("width", [12, 90], ids=["fewer features", "fewer images"])
+@pytest.mark.parametrize("counts", [[2] * 100, [2, 3, 5, 10] * 10], ids=["pairs", "uneven"])
+def test_one_fit_serves_small_classes_too(counts, width, as_large):
+    head, (features, labels) = heads.create("mix-ridge"), clouds(counts, 0.7 * torch.randn(len(counts), width))
+    examples, some = support_of(features, labels).examples, torch.arange(0, 200, 9)
+    wanted = held_out.score_folds(head, examples, some.split(1), 0)
+    as_large()
+    found = head.leave_one_out(features, labels, len(counts))[1][some]
+    own, refitted = (scores.gather(1, labels[some, None]).mean() for scores in (found, wanted))
+    assert (found - wanted).norm() < 0.05 * wanted.norm() and abs(own / refitted - 1) < 0.03
 
 
 def test_near_copies_are_found_across_a_class_that_is_compared_in_parts(as_large):
