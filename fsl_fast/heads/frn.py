@@ -8,11 +8,11 @@ from torch import Tensor
 from fsl_fast.backbones import MAP
 from fsl_fast.common.arrays import unit
 from fsl_fast.common.options import Positive
-from fsl_fast.heads.base import Features, Fitted, Head
+from fsl_fast.heads.base import CACHE_MARGIN, Features, Fitted, Head
 from fsl_fast.ops import Episodes
 from fsl_fast.ops.episodes import gather, in_chunks, membership
 from fsl_fast.ops.linear_head import in_solver_dtype
-from fsl_fast.ops.rows import inverse_lengths, row_products
+from fsl_fast.ops.rows import inverse_lengths
 from fsl_fast.ops.solving import inverted, solved
 
 
@@ -41,7 +41,7 @@ class FRN(Head):
         shift = ridge * torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
         gram = rows @ rows.mT + shift
         mixture = solved(gram, torch.linalg.cholesky_ex(gram + shift).L)
-        return (mixture.mT @ rows).to(descriptors.dtype)
+        return mixture.mT.to(descriptors.dtype) @ (rows.to(descriptors.dtype) if count > channels else descriptors)
 
     def fit(self, support: Features, labels: Tensor, ways: int, seed: int = 0) -> Fitted:
         descriptors = unit(support[0])
@@ -63,16 +63,14 @@ class FRN(Head):
         by_class = episodes.support.gather(1, episodes.labels.argsort(dim=1, stable=True))
 
         def score(part: slice) -> Tensor:
-            known = unit(gather(maps, by_class[part]))
+            known, unknown = unit(gather(maps, by_class[part])), gather(maps, episodes.query[part]).flatten(1, 3)
             bases = self.basis(known.view(len(known), ways, episodes.fewest_shots * positions, channels))
-            errors = []
-            for descriptors in maps.flatten(1, 2).unbind(1):
-                products, squares = row_products(descriptors, episodes.query[part], bases.flatten(1, 2))
-                rebuilt = products.square().unflatten(1, bases.shape[1:3]).sum(2)
-                errors.append((rebuilt - squares) * inverse_lengths(squares).square())
-            return torch.stack(errors).mean(0).mT
+            products = (unknown @ bases.flatten(1, 2).mT).unflatten(2, bases.shape[1:3])
+            rebuilt, squares = (torch.linalg.vector_norm(x, dim=3).square() for x in (products, unknown[:, :, None]))
+            errors = (rebuilt - squares) * inverse_lengths(squares).square()
+            return errors.unflatten(1, (episodes.query.shape[1], positions)).mean(2)
 
-        return in_chunks(score, episodes.support, episodes.query, positions * channels)
+        return in_chunks(score, episodes.support, episodes.query, CACHE_MARGIN * positions * channels)
 
     def by_inverses(self, maps: Tensor, episodes: Episodes) -> Tensor:
         """Of q, ridge regression on a class's descriptors S leaves (S^T S / ridge + I)^-1 q."""
