@@ -20,7 +20,7 @@ from fsl_fast.common.job_options import Decoding
 from fsl_fast.images.reading import read_image
 from fsl_fast.images.sources import Source
 from fsl_fast.model import Model
-from fsl_fast.runtime import Classifier, predictor
+from fsl_fast.runtime import Classifier, native_model, predictor
 from fsl_fast.store.checkpoints import save_model
 from python_tests.backbones.test_convnets import FORMS as CONVNETS
 from python_tests.backbones.transformer_cases import form
@@ -111,10 +111,12 @@ def test_an_answer_depends_on_neither_the_other_images_nor_the_threads(fitted, s
     assert Classifier(fitted).predict_proba([]).shape == (0, 6)
 
 
-def test_rows_come_while_later_images_are_unread(fitted, stripes):
+@pytest.mark.parametrize("together", [1, 3])
+def test_rows_come_while_later_images_are_unread(together, fitted, stripes, monkeypatch):
+    monkeypatch.setattr(native_model, "PIXELS_AT_ONCE", together * 56**2)
     sources, read = [Source(str(path)) for path in sorted((stripes / "test").glob("*/*"))], []
     batches = Classifier(fitted, threads=2).assess_batches(sources, lambda: read.append(None))
-    assert next(batches).paths == [sources[0].name] and len(read) < 10
+    assert next(batches).paths == [source.name for source in sources[:together]] and len(read) < 10 * together
 
 
 def test_a_stored_file_keeps_its_precision_unless_told(support, fitted, stripes, tmp_path):

@@ -197,7 +197,7 @@ def test_a_name_on_the_hub_gives_timms_own_model():
 
 def test_a_study_of_a_local_model_trains_again_when_its_weights_change(stripes, tmp_path):
     local = f'backbone = "local-dir:{tmp_path / "net"}"'
-    (tmp_path / "study.toml").write_text(processes.STUDY.replace('backbone = "conv64f"', local).replace("16", "32"))
+    (tmp_path / "study.toml").write_text(processes.STUDY.replace("16", "32").replace('backbone = "conv64f"', local))
 
     def folders():
         done = fsl_fast.study(tmp_path / "study.toml", stripes, tmp_path / "study", device="cpu", target="test")
