@@ -66,18 +66,27 @@ def timm_model(
     }
     own = published["input_size"][-1]
 
-    def create(side: int) -> Any:
+    def create(side: int, pretrained: bool) -> Any:
         sized = {"img_size": side} if published["fixed_input_size"] or "img_size" in extras else {}
         return timm.create_model(name, pretrained, **{**extras, **sized, "num_classes": 0, "drop_rate": dropout})
 
-    network = None
+    def at_default_size(pretrained: bool) -> Any:
+        """None if it cannot be built for that, or does not take it."""
+        with suppress(*WRONG_SIZE):
+            found = create(LARGEST_DEFAULT_SIZE, pretrained)
+            return found if _takes_default_size(found, published) else None
+        return None
+
+    network, is_reduced, size = (
+        None,
+        size is None and own > LARGEST_DEFAULT_SIZE,
+        size or min(own, LARGEST_DEFAULT_SIZE),
+    )
     try:
-        if size is None and own > LARGEST_DEFAULT_SIZE:
-            with suppress(*WRONG_SIZE):
-                network = create(LARGEST_DEFAULT_SIZE)
-            network = network if network is not None and _takes_default_size(network, published) else None
-        size = size or (own if network is None else LARGEST_DEFAULT_SIZE)
-        network = create(size) if network is None else network
+        # A failed download raises as a wrong size does, and must not change the size.
+        if is_reduced and (network := at_default_size(pretrained)) is None and at_default_size(False) is None:
+            size = own
+        network = create(size, pretrained) if network is None else network
     except Exception as error:  # the hub's clients share no base class of errors
         if out_of_memory(error):
             raise

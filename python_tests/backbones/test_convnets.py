@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -152,3 +153,15 @@ def test_a_network_that_cannot_take_224_px_has_its_own_size(name, size):
     backbone = backbones.create(f"timm/{name}", pretrained=False).eval()
     assert backbone.preprocessing.size == size and backbone(torch.zeros(1, 3, size, size)).ndim == 2
     assert size == 224 or fsl_fast.load(backbone.network, device="cpu").preprocessing.size == size
+
+
+def test_a_download_that_fails_once_does_not_change_the_size(monkeypatch):
+    create, failures = timm.create_model, [RuntimeError("the hub did not answer")]
+
+    def flaky(name, pretrained, **options):
+        if pretrained and failures:
+            raise failures.pop()
+        return create(name, False, **options)
+
+    monkeypatch.setattr(timm, "create_model", flaky)
+    assert backbones.create("timm/mobilevit_xxs").preprocessing.size == 224 and not failures
