@@ -73,7 +73,7 @@ class NativePass:
     def takes(self, images: Tensor) -> bool:
         """PyTorch runs what only it can: gradients, tracing, other sizes, and a copy that was changed or hooked."""
         size = self.description.spec["size"]
-        if dispatch.current_backend() == "reference" or torch.compiler.is_compiling() or dispatch.needs_plain_pytorch():
+        if not dispatch.allows_direct_calls():
             return False
         if type(images) is not Tensor or not images.is_cpu or images.dtype != torch.float32:
             return False

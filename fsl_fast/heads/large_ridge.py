@@ -1,4 +1,4 @@
-"""mix-ridge on a large support, in float32, and in time and memory that grow no faster than the support does.
+"""mix-ridge on a large support, in float32, at a cost that is linear once the images outnumber the features.
 
 `heads/mix_ridge.py` holds seven kernels of every pair. Here the mix comes from sums over the classes, and one system
 is solved: of the images or of the features, whichever are fewer.

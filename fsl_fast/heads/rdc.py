@@ -25,11 +25,11 @@ def _reciprocal(distances: Tensor, k: int) -> Tensor:
     return (near & near.mT).to(distances.dtype)
 
 
-def _leading(matrices: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The eigenvalues [...,1,count] of the largest size, and their vectors."""
-    values, vectors = torch.linalg.eigh(matrices.nan_to_num())
-    order = values.abs().argsort(descending=True)[..., None, :count]
-    return values[..., None, :].gather(-1, order), vectors.take_along_dim(order, -1)
+def _leading(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The eigenvalues of the largest size, and their vectors."""
+    values, vectors = torch.linalg.eigh(matrix.nan_to_num())
+    order = values.abs().argsort(descending=True)[:count]
+    return values[order], vectors[:, order]
 
 
 def _iterated(points: Tensor, count: int) -> Tensor | None:

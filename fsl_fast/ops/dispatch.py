@@ -193,6 +193,11 @@ def needs_plain_pytorch() -> bool:
     )
 
 
+def allows_direct_calls() -> bool:
+    """Whether native code that has no operator may run. Nothing that traces or compiles could see it."""
+    return not (_choice.backend == "reference" or torch.compiler.is_compiling() or needs_plain_pytorch())
+
+
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)  # `to` costs microseconds even when it does nothing
 

@@ -14,7 +14,7 @@ NORM_FLOOR = 1e-12  # as in `unit`
 
 def reads_in_place(bank: Tensor, *others: Tensor | None) -> bool:
     """Whether a kernel without an operator of its own may run: nothing is to be traced, compiled or differentiated."""
-    if dispatch.current_backend() == "reference" or torch.compiler.is_compiling() or dispatch.needs_plain_pytorch():
+    if not dispatch.allows_direct_calls():
         return False
     tensors = [one for one in (bank, *others) if one is not None]
     if torch.is_grad_enabled() and any(one.requires_grad for one in tensors):
